@@ -1,0 +1,1 @@
+"""Build, tune and measure kernel libraries, and write GGUF files."""

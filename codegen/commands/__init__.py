@@ -1,0 +1,1 @@
+"""The commands of `codegen`, one module each."""

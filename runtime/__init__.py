@@ -1,0 +1,1 @@
+"""Load a kernel library and run GGUF models with it."""

@@ -1,0 +1,1 @@
+"""Formats, targets, and operators as scheduled tensor expressions."""

@@ -1,0 +1,1 @@
+"""Jinja2 templates for the C around the generated kernels."""
