@@ -1,0 +1,59 @@
+"""x86 with 256-bit vectors."""
+
+from functools import reduce
+from operator import add
+
+from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
+from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, view_as
+
+
+class Avx2(WithHalves):
+    # vpmaddubsw saturates past two products of 128 and 127.
+    largest_unsigned_code = 128
+    full_bytes_are_free = False
+    table_bytes = 16
+
+    def search(self, table: bytes, index: Expr) -> Expr:
+        return llvm("uint8x32", "x86.avx2.pshuf.b", byte_pattern(table, 32), index)
+
+    def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
+        # Narrow weights let several steps add up in 16 bits before they are widened.
+        together = min(operands.steps, 1 << (32767 // (2 * 127 * (largest or 128))).bit_length() - 1)
+        let, ones = operands.let, constant(1, "int16", 16)
+        for first in range(0, operands.steps, together):
+            for token, row in enumerate(totals):
+                pairs: list[list[Expr]] = [[] for _ in row]
+                for step in range(first, first + together):
+                    word = let(self.spread(operands, token, step))
+                    for vector, products in enumerate(pairs):
+                        products.append(
+                            let(self._pairs(operands.weights(vector, step), word, largest is None))
+                        )
+                for vector, products in enumerate(pairs):
+                    row[vector] = let(
+                        row[vector] + llvm("int32x8", "x86.avx2.pmadd.wd", reduce(add, products), ones)
+                    )
+        return totals
+
+    def _pairs(self, weights: Expr, activations: Expr, signed: bool) -> Expr:
+        left, right = view_as("int8", weights), view_as("int8", activations)
+        if signed:
+            left, right = (llvm("int8x32", "x86.avx2.psign.b", side, left) for side in (left, right))
+        return llvm("int16x16", "x86.avx2.pmadd.ub.sw", left, right)
+
+
+class Vnni(Avx2):
+    largest_unsigned_code = 255
+    full_bytes_are_free = True
+
+    def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
+        return self.accumulate(totals, operands, self.multiply_add_bytes)
+
+    def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
+        return llvm(
+            "int32x8",
+            "x86.avx512.vpdpbusd.256",
+            total,
+            view_as("int8", weights),
+            view_as("int8", activations),
+        )

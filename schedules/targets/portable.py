@@ -1,0 +1,150 @@
+"""Every vector primitive, in terms that LLVM lowers for any CPU. A target overrides what it does better."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from rowloom.schedules.vectors import Expr, Let, constant, convert, lanes_of, shim, shuffle, typed, view_as
+
+Totals = list[list[Expr]]  # [token][vector of rows]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Both sides of a register tile's dot products. A step is one 32-bit word of each row and token."""
+
+    let: Let
+    steps: int
+    weights: Callable[[int, int], Expr]  # (vector, step): a word from each of `lanes` rows
+    activations: Callable[[int, int, int], Expr]  # (token, step, count): consecutive words
+
+
+class Portable:
+    # Weight bytes up to this may be used as they are, with an offset that makes them non-negative.
+    largest_unsigned_code = 127
+    # Whether a byte product of full range costs no more than one of few bits.
+    full_bytes_are_free = True
+    has_bf16_dot = False
+    # Bytes of table that one instruction searches.
+    table_bytes = 0
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+
+    # Dot products
+
+    def spread(self, operands: Operands, token: int, step: int) -> Expr:
+        """One word of activations in every lane."""
+        return tirx.Broadcast(operands.activations(token, step, 1), self.lanes)
+
+    def accumulate(self, totals: Totals, operands: Operands, multiply_add: Callable[..., Expr]) -> Totals:
+        """Apply `multiply_add(total, weights, activations)` over a tile, one step after another."""
+        # A small tile has too few accumulators to hide the instruction's latency.
+        size = len(totals) * len(totals[0])
+        ways = max(1, min(4 // size, operands.steps // 4))
+        zero = tirx.Broadcast(tirx.const(0, str(totals[0][0].ty.dtype).split("x")[0]), self.lanes)
+        chains = [totals, *([[zero] * len(row) for row in totals] for _ in range(ways - 1))]
+        for step in range(operands.steps):
+            for token, row in enumerate(chains[step % ways]):
+                word = operands.let(self.spread(operands, token, step))
+                for vector, total in enumerate(row):
+                    row[vector] = operands.let(multiply_add(total, operands.weights(vector, step), word))
+        return [
+            [sum(parts[1:], parts[0]) for parts in zip(*rows, strict=True)]
+            for rows in zip(*chains, strict=True)
+        ]
+
+    def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
+        """Four signed activation bytes a step, times weights in [0, largest], or signed if that is None."""
+        return self.accumulate(totals, operands, self.multiply_add_bytes)
+
+    def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
+        left, right = (view_as("int16", words) for words in (weights, activations))
+        pairs = view_as("int32", ((left << 8) >> 8) * ((right << 8) >> 8) + (left >> 8) * (right >> 8))
+        return total + ((pairs << 16) >> 16) + (pairs >> 16)
+
+    def dot_floats(self, totals: Totals, operands: Operands) -> Totals:
+        """One float a step, given as words or as floats."""
+        return self.accumulate(
+            totals, operands, lambda t, w, a: t + view_as("float32", w) * view_as("float32", a)
+        )
+
+    def dot_bf16(self, totals: Totals, operands: Operands) -> Totals:
+        """Two bf16 values a step."""
+        return self.accumulate(totals, operands, self.multiply_add_bf16)
+
+    def multiply_add_bf16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
+        for half in (lambda words: words << 16, lambda words: words & -0x10000):
+            total = total + view_as("float32", half(weights)) * view_as("float32", half(activations))
+        return total
+
+    # Look-ups
+
+    def gather(self, table: Sequence[int], index: Expr) -> Expr:
+        """A 32-bit entry of a constant table for each lane."""
+        n, entries = lanes_of(index), ", ".join(f"i32 {entry}" for entry in table)
+        name = f"gather{n}_{zlib.crc32(entries.encode()):x}"
+        source = f"""
+            @{name}.table = private constant [{len(table)} x i32] [{entries}]
+            define <{n} x i32> @{name}(<{n} x i32> %index) {{
+              %at = getelementptr i32, ptr @{name}.table, <{n} x i32> %index
+              %found = call <{n} x i32> @llvm.masked.gather.v{n}i32.v{n}p0(
+                  <{n} x ptr> align 4 %at, <{n} x i1> splat (i1 true), <{n} x i32> poison)
+              ret <{n} x i32> %found
+            }}"""
+        return shim(typed("int32", n), name, source, index)
+
+    def look_up(self, let: Let, table: bytes, index: Expr) -> Expr:
+        """`table[index]` for each byte. The table's length is a power of two, and no index is past it."""
+        if not self.table_bytes:
+            return convert("uint8", self.gather(list(table), convert("int32", index)))
+        if len(table) <= self.table_bytes:
+            return self.search(table, index)
+        half = len(table) // 2
+        upper = (index & constant(half, "uint8")) != constant(0, "uint8")
+        if half > self.table_bytes or not self.search_ignores_high_bits:
+            index = let(index & constant(half - 1, "uint8"))
+        return tirx.Select(
+            upper, self.look_up(let, table[half:], index), self.look_up(let, table[:half], index)
+        )
+
+    search_ignores_high_bits = False
+
+    def search(self, table: bytes, index: Expr) -> Expr:
+        """A look-up in at most `table_bytes` entries. Only targets that state such a size have one."""
+        raise NotImplementedError
+
+    # Conversions. These take scalars too, so that tensor expressions can use them.
+
+    def half_to_float(self, bits: Expr) -> Expr:
+        """From uint16. Without the instruction, LLVM would call a function for each lane."""
+        wide = convert("int32", bits)
+        magnitude = view_as("int32", view_as("float32", (wide & 0x7FFF) << 13) * 2.0**112)
+        special = (((wide & 0x7FFF) + 0x400) << 16 >> 31) & 0x7F800000
+        return view_as("float32", magnitude | special | (wide & 0x8000) << 16)
+
+    def float_to_half(self, value: Expr) -> Expr:
+        """To uint16, rounding to nearest even."""
+        return view_as("uint16", convert("float16", value))
+
+    def float_to_bf16(self, value: Expr) -> Expr:
+        """To uint16, rounding to nearest even. The x86 instruction for this would flush subnormals."""
+        bits = view_as("int32", value)
+        rounded = view_as("int32", view_as("uint32", bits) + view_as("uint32", 0x7FFF + ((bits >> 16) & 1)))
+        return convert(
+            "uint16", tirx.Select((bits & 0x7FFFFFFF) > 0x7F800000, bits | 0x400000, rounded) >> 16
+        )
+
+    def shuffle_in_lanes(self, words: Expr, sources: Sequence[int]) -> Expr:
+        """Byte j of each lane becomes its byte `sources[j]`."""
+        picks = [4 * lane + source for lane in range(self.lanes) for source in sources]
+        return view_as("int32", shuffle([view_as("uint8", words)], picks))
+
+
+class WithHalves(Portable):
+    """A CPU that converts 16-bit floats by itself."""
+
+    def half_to_float(self, bits: Expr) -> Expr:
+        return convert("float32", view_as("float16", bits))

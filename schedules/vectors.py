@@ -1,0 +1,92 @@
+"""Building blocks for straight-line vector code in TIR."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+Expr = Any  # TVM's expressions carry no static types
+Let = Callable[[Expr], Expr]
+
+SHIMS: dict[str, str] = {}
+
+
+class Statements:
+    """A list of statements under construction. `let` names a value, so that it is computed once."""
+
+    def __init__(self) -> None:
+        self.pending: list[Any] = []
+
+    def let(self, value: Expr) -> Expr:
+        if isinstance(value, tirx.Var):
+            return value
+        name = tirx.Var("v", value.ty)
+        self.pending.append(tirx.Bind(name, value))
+        return name
+
+    def take(self, *last: Any) -> Any:
+        """Everything so far, then `last`, as one statement."""
+        body, self.pending = [*self.pending, *last], []
+        return tirx.SeqStmt(body) if len(body) > 1 else body[0]
+
+
+def lanes_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def typed(element: str, lanes: int) -> str:
+    return f"{element}x{lanes}" if lanes > 1 else element
+
+
+def view_as(element: str, value: Expr) -> Expr:
+    """The same bits as a vector of another element type."""
+    dtype = value.ty.dtype
+    return tirx.reinterpret(
+        typed(element, dtype.bits * dtype.lanes // (8 * np.dtype(element).itemsize)), value
+    )
+
+
+def convert(element: str, value: Expr) -> Expr:
+    return value.astype(typed(element, lanes_of(value)))
+
+
+@cache
+def constant(value: int, element: str = "int32", lanes: int = 1) -> Expr:
+    """An integer in every lane, wrapped into the element's range."""
+    scalar = tirx.IntImm(element, int(np.array(value, np.int64).astype(element)))
+    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+
+
+def shuffle(vectors: Sequence[Expr], indices: Sequence[int]) -> Expr:
+    """Pick lanes from the concatenation of `vectors`."""
+    return tirx.Shuffle(list(vectors), [constant(index) for index in indices])
+
+
+def concatenate(vectors: Sequence[Expr]) -> Expr:
+    return shuffle(vectors, range(sum(map(lanes_of, vectors)))) if len(vectors) > 1 else vectors[0]
+
+
+@cache
+def byte_pattern(pattern: bytes, size: int) -> Expr:
+    """A vector of `size` bytes that repeats `pattern`."""
+    words = np.frombuffer((pattern * size)[:size], "<i4")
+    return view_as("uint8", concatenate([constant(int(word)) for word in words]))
+
+
+def shift_right(words: Expr, count: int) -> Expr:
+    """A logical shift of 32-bit lanes; to the left if `count` is negative."""
+    if count <= 0:
+        return words << -count if count else words
+    return view_as("int32", view_as("uint32", words) >> count)
+
+
+def llvm(dtype: str, intrinsic: str, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.{intrinsic}", *operands)
+
+
+def shim(dtype: str, name: str, source: str, *operands: Expr) -> Expr:
+    """Call a function in LLVM IR, for what TIR cannot say. It is always inlined."""
+    SHIMS[name] = source
+    return tirx.call_pure_extern(dtype, name, *operands)
