@@ -142,6 +142,11 @@ def reply(
     return Generation(model, prompt, sampling, max_tokens, stop, model.tokenizer.adds_space)
 
 
+def opening(system: str | None) -> list[Message]:
+    """A conversation before its first question. With None, the template's own system prompt applies."""
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
 def _without_first_space(pieces: Iterator[str]) -> Iterator[str]:
     yield next(pieces, "").removeprefix(" ")
     yield from pieces

@@ -195,6 +195,10 @@ class GgufFile:
         return model
 
 
+def shard_names(stem: str, count: int) -> list[str]:
+    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
 def _shard_paths(path: Path, count: int) -> list[Path]:
     if count > MAX_SHARDS:
         raise RowloomError(f"{path}: split.count is {count}, over the limit of {MAX_SHARDS}; {DAMAGED}")
@@ -203,7 +207,7 @@ def _shard_paths(path: Path, count: int) -> list[Path]:
         raise RowloomError(
             f"{path}: this is one of {count} shards; name them like MODEL-00001-of-{count:05}.gguf"
         )
-    paths = [path.with_name(f"{name['stem']}-{n:05}-of-{count:05}.gguf") for n in range(1, count + 1)]
+    paths = [path.with_name(shard) for shard in shard_names(name["stem"], count)]
     for shard in paths:
         if not shard.exists():
             raise RowloomError(f"{shard}: this shard is missing; put all {count} in one folder")

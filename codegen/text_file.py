@@ -1,0 +1,25 @@
+"""Read the text files that users give."""
+
+import sys
+from pathlib import Path
+
+from rowloom.runtime.errors import RowloomError
+
+MAX_CHARACTERS = 1 << 25
+STDIN = Path("-")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 text without its byte order mark and with plain line ends. `-` is the standard input."""
+    name, source = ("the standard input", sys.stdin.fileno()) if path == STDIN else (path, path)
+    not_utf8 = RowloomError(f"{name} is not UTF-8 text; save it as UTF-8")
+    try:
+        with open(source, encoding="utf-8-sig", closefd=path != STDIN) as stream:
+            text = stream.read(MAX_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        raise not_utf8 from None
+    if "\0" in text:
+        raise not_utf8
+    if len(text) > MAX_CHARACTERS:
+        raise RowloomError(f"{name} is over the limit of {MAX_CHARACTERS} characters; shorten it")
+    return text
