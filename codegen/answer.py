@@ -22,13 +22,12 @@ def show_answer(generation: Generation, shown: list[str]) -> None:
     note(_timings(generation))
 
 
-def _timings(generation: Generation) -> str:
-    reused = f" after {generation.reused_tokens} cached" if generation.reused_tokens else ""
-    return (
-        f"prompt: {generation.prompt_tokens} tokens{reused}"
-        f"{_speed(generation.prompt_tokens, generation.prompt_seconds)}; "
-        f"answer: {len(generation.tokens)} tokens{_speed(generation.decoded_tokens, generation.decode_seconds)}"
-    )
+def _timings(answer: Generation) -> str:
+    reused = f" after {answer.reused_tokens} cached" if answer.reused_tokens else ""
+    reading = _speed(answer.prompt_tokens, answer.prompt_seconds)
+    writing = _speed(answer.decoded_tokens, answer.decode_seconds)
+    read, written = answer.prompt_tokens, len(answer.tokens)
+    return f"prompt: {read} tokens{reused}{reading}; answer: {written} tokens{writing}"
 
 
 def _speed(tokens: int, seconds: float) -> str:

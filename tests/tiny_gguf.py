@@ -35,6 +35,18 @@ def write_gguf(path, metadata=None, tensors=None):
     return path
 
 
+def mutate(content, header_size, generator):
+    """Damage one to three places of a header with a flipped bit or an awkward number."""
+    damaged = bytearray(content)
+    for _ in range(generator.randint(1, 3)):
+        place, width = generator.randrange(header_size - 8), generator.choice([1, 4, 8])
+        top = 1 << 8 * width
+        flipped = int.from_bytes(damaged[place : place + width], "little") ^ 1 << generator.randrange(8)
+        value = generator.choice([flipped, flipped, 0, 1, top // 2, top - 1, generator.randrange(top)])
+        damaged[place : place + width] = value.to_bytes(width, "little")
+    return damaged
+
+
 def _string(text):
     encoded = text.encode() if isinstance(text, str) else text
     return struct.pack("<Q", len(encoded)) + encoded

@@ -1,0 +1,104 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from rowloom.codegen.hub import choose_gguf
+from rowloom.codegen.model_source import resolve_model
+from rowloom.runtime.errors import RowloomError
+
+SHARDS = ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf"]
+FILES = [
+    "README.md",
+    "mmproj-F16.gguf",
+    "m-BF16.gguf",
+    "model.f16.gguf",
+    "m-Q4_0_4_4.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-Q4_K_M.gguf",
+    *reversed(SHARDS),
+]
+
+
+@pytest.fixture
+def requests(tmp_path, monkeypatch):
+    """Stand in for the Hub, and record what it is asked for."""
+    asked = []
+
+    def list_files(repository):
+        asked.append(repository)
+        return FILES if repository.endswith("GGUF") else ["config.json", "model.safetensors"]
+
+    def download(repository, name):
+        asked.append(name)
+        path = tmp_path / "hub" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        return str(path)
+
+    def convert(source, out, type):
+        asked.append((source, type))
+        out.touch()
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr("rowloom.codegen.convert.convert", convert)
+    monkeypatch.setenv("ROWLOOM_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("quant", "expected"),
+    [(None, "m-Q4_K_M.gguf"), ("F16", "model.f16.gguf"), ("bf16", "m-BF16.gguf"), ("Q6_K", SHARDS[0])],
+)
+def test_chooses_the_file_of_a_quant(quant, expected):
+    assert choose_gguf("a/b", FILES, quant) == expected
+
+
+def test_a_missing_quant_lists_the_files():
+    with pytest.raises(RowloomError, match="no Q4_0 file.*m-BF16.gguf"):
+        choose_gguf("a/b", FILES, "Q4_0")
+
+
+@pytest.mark.parametrize("spec", ["a/b-GGUF:q6_k", f"a/b-GGUF/{SHARDS[0]}", f"a/b-GGUF:{SHARDS[1]}"])
+def test_downloads_all_shards_once_and_again_if_one_is_deleted(requests, tmp_path, spec):
+    assert resolve_model(spec) == tmp_path / "hub" / SHARDS[0]
+    assert requests[-2:] == SHARDS
+    requests.clear()
+    assert resolve_model(spec) == tmp_path / "hub" / SHARDS[0]
+    assert requests == []
+    (tmp_path / "hub" / SHARDS[1]).unlink()
+    resolve_model(spec)
+    assert requests[-2:] == SHARDS
+
+
+def test_converts_safetensors_once(requests):
+    assert resolve_model(None) == resolve_model(None) != resolve_model("a/b:q8_0")
+    assert requests == [("HuggingFaceTB/SmolLM2-135M-Instruct", "Q6_0_R4"), "a/b", ("a/b", "Q8_0")]
+
+
+def test_a_local_path_wins_and_a_mistyped_one_is_not_sent_anywhere(requests):
+    Path("models").mkdir()
+    Path("models/mine").touch()
+    assert resolve_model("models/mine") == Path("models/mine")
+    for spec in ["m.gguf", "other/m.gguf", "models/deep/m.gguf", "/a/b", "./a/b", "../b", "my dir/b", ""]:
+        with pytest.raises(RowloomError, match="no such file"):
+            resolve_model(spec)
+    assert requests == []
+
+
+def test_an_unreachable_hub_gets_one_line(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        changes = {"HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1", "HF_HOME": str(tmp_path)}
+        script = "from rowloom.codegen.cli import main; main(['run', '-m', 'a/b', '-p', 'Hi'])"
+        environment = os.environ | changes | {"ROWLOOM_HOME": str(tmp_path)}
+        result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: cannot get a/b:") and result.stderr.count("\n") == 1
