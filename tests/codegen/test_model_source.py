@@ -99,6 +99,8 @@ def test_an_unreachable_hub_gets_one_line(tmp_path):
         changes = {"HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1", "HF_HOME": str(tmp_path)}
         script = "from rowloom.codegen.cli import main; main(['run', '-m', 'a/b', '-p', 'Hi'])"
         environment = os.environ | changes | {"ROWLOOM_HOME": str(tmp_path)}
-        result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+        result = subprocess.run(
+            [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+        )
     assert result.returncode == 1
     assert result.stderr.startswith("error: cannot get a/b:") and result.stderr.count("\n") == 1

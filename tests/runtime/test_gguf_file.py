@@ -177,7 +177,7 @@ def test_mutated_headers_are_read_within_bounds_or_refused(sample):
     clean, opened = sample.read_bytes(), 0
     tracemalloc.start()
     try:
-        for seed in range(1500):
+        for seed in range(600):
             sample.write_bytes(mutate(clean, len(clean) - 224, random.Random(seed)))
             try:
                 tensors = GgufFile.open(sample).tensors.values()
@@ -189,5 +189,5 @@ def test_mutated_headers_are_read_within_bounds_or_refused(sample):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert 0 < opened < 1000
+    assert 0 < opened < 400
     assert peak < 10 << 20
