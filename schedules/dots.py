@@ -1,7 +1,7 @@
 """The dot products of a register tile, as tensor intrinsics for any target.
 
 A tile is `totals[token, vector, lane] += weights[vector, step, lane] . activations[token, step]`. A step is
-a 32-bit word: four bytes, two bf16 values or one float.
+a 32-bit word: four bytes, two 16-bit values or one float.
 """
 
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from rowloom.schedules.vectors import Expr, Statements, view_as
 
 @dataclass(frozen=True)
 class Dot:
-    element: Literal["int8", "bf16", "f32"]
+    element: Literal["int8", "int16", "bf16", "f32"]
     largest: int | None = None  # of unsigned weight bytes; None if they are signed
 
     @property
     def depth(self) -> int:
         """Columns in a word."""
-        return {"int8": 4, "bf16": 2, "f32": 1}[self.element]
+        return {"int8": 4, "int16": 2, "bf16": 2, "f32": 1}[self.element]
 
     @property
     def word(self) -> str:
@@ -32,7 +32,7 @@ class Dot:
 
     @property
     def total(self) -> str:
-        return "int32" if self.element == "int8" else "float32"
+        return "int32" if self.element in ("int8", "int16") else "float32"
 
     def product(self, weights: Expr, activations: Expr, j: Expr) -> Expr:
         """The scalar meaning: item j of one word times item j of another."""
@@ -41,6 +41,8 @@ class Dot:
         if self.element == "bf16":
             left, right = (view_as("float32", (word >> 16 * j) << 16) for word in (weights, activations))
             return left * right
+        if self.element == "int16":
+            return ((weights << 16 - 16 * j) >> 16) * ((activations << 16 - 16 * j) >> 16)
         signed = [(word << 24 - 8 * j) >> 24 for word in (weights, activations)]
         return (signed[0] if self.largest is None else signed[0] & 255) * signed[1]
 
@@ -70,6 +72,8 @@ def tile_intrinsic(
         tile = [[totals[m, v, lanes] for v in range(vectors)] for m in range(tokens)]
         if dot.element == "int8":
             tile = target.primitives.dot_bytes(tile, operands, dot.largest)
+        elif dot.element == "int16":
+            tile = target.primitives.accumulate(tile, operands, target.primitives.multiply_add_int16)
         elif dot.element == "bf16":
             tile = target.primitives.dot_bf16(tile, operands)
         else:

@@ -35,6 +35,10 @@ class Avx2(WithHalves):
                     )
         return totals
 
+    def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
+        left, right = view_as("int16", weights), view_as("int16", activations)
+        return total + llvm("int32x8", "x86.avx2.pmadd.wd", left, right)
+
     def _pairs(self, weights: Expr, activations: Expr, signed: bool) -> Expr:
         left, right = view_as("int8", weights), view_as("int8", activations)
         if signed:
@@ -48,6 +52,10 @@ class Vnni(Avx2):
 
     def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
         return self.accumulate(totals, operands, self.multiply_add_bytes)
+
+    def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
+        left, right = view_as("int16", weights), view_as("int16", activations)
+        return llvm("int32x8", "x86.avx512.vpdpwssd.256", total, left, right)
 
     def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
         return llvm(

@@ -21,6 +21,10 @@ class Vnni(WithHalves):
     def search(self, table: bytes, index: Expr) -> Expr:
         return llvm("uint8x64", "x86.avx512.pshuf.b.512", byte_pattern(table, 64), index)
 
+    def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
+        left, right = view_as("int16", weights), view_as("int16", activations)
+        return llvm("int32x16", "x86.avx512.vpdpwssd.512", total, left, right)
+
     def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
         return llvm(
             "int32x16",

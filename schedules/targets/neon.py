@@ -1,7 +1,7 @@
 """64-bit Arm."""
 
 from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
-from rowloom.schedules.vectors import Expr, byte_pattern, llvm, shim, shuffle, view_as
+from rowloom.schedules.vectors import Expr, byte_pattern, convert, llvm, shim, shuffle, view_as
 
 # TVM cannot pass LLVM's bfloat vectors.
 _BFDOT = """
@@ -26,6 +26,14 @@ class Neon(WithHalves):
         if operands.steps % 4:
             return super().spread(operands, token, step)
         return shuffle([operands.activations(token, step - step % 4, 4)], [step % 4] * 4)
+
+    def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
+        # Both become smlal, which picks a half of the activations' word by itself.
+        for half in (0, 1):
+            left = convert("int16", weights >> 16 * half)
+            right = shuffle([view_as("int16", activations)], [half] * 4)
+            total = total + llvm("int32x4", "aarch64.neon.smull", left, right)
+        return total
 
     def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
         return llvm(

@@ -65,6 +65,12 @@ class Portable:
         pairs = view_as("int32", ((left << 8) >> 8) * ((right << 8) >> 8) + (left >> 8) * (right >> 8))
         return total + ((pairs << 16) >> 16) + (pairs >> 16)
 
+    def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
+        """Two signed 16-bit products in each lane. In this form, LLVM finds SSE2's pmaddwd."""
+        left, right = (convert("int32", view_as("int16", words)) for words in (weights, activations))
+        even, odd = (shuffle([left * right], range(first, 2 * self.lanes, 2)) for first in (0, 1))
+        return total + (even + odd)
+
     def dot_floats(self, totals: Totals, operands: Operands) -> Totals:
         """One float a step, given as words or as floats."""
         return self.accumulate(
