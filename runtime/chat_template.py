@@ -1,16 +1,12 @@
 """Lay a conversation out as the model expects it, by the template in its file."""
 
-import json
 import re
-import signal
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Self
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.template_process import TEMPLATE_PROCESS
 from rowloom.runtime.tokenizer import Tokenizer, check_unicode
 
 MAX_SECONDS = 1  # of CPU time, and one more for each million characters of the messages
@@ -18,7 +14,6 @@ MAX_MEMORY = 1 << 28
 MAX_OWN_TEXT = 1 << 18  # characters that a template may add to the messages
 WAY_OUT = "give the whole prompt as raw text (--raw)"
 
-SANDBOX = Path(__file__).with_name("template_sandbox.py")
 TAG = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 STAND_INS = range(0xD800, 0xDC00)  # halves of surrogate pairs, which valid text never holds
 
@@ -84,15 +79,7 @@ class ChatTemplate:
             "bytes": MAX_MEMORY + 64 * length,
             "max_length": MAX_OWN_TEXT + 2 * length,
         }
-        process = subprocess.run(
-            [sys.executable, "-P", SANDBOX], input=json.dumps(request), capture_output=True, text=True
-        )
-        if process.returncode in (-signal.SIGKILL, -signal.SIGXCPU):
-            reply = {"error": f"it did not finish in {request['seconds']} s"}
-        elif process.returncode:
-            reply = {"error": f"its process ended with status {process.returncode} {process.stderr[-200:]}"}
-        else:
-            reply = json.loads(process.stdout)
+        reply = TEMPLATE_PROCESS.ask(request)
         if "error" in reply:
             cause = " ".join(reply["error"].encode(errors="replace").decode().split())
             raise RowloomError(f"the chat template failed: {cause}; change the messages, or {WAY_OUT}")

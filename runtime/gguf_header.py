@@ -9,7 +9,7 @@ from rowloom.runtime.errors import RowloomError
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 16
-MAX_ARRAY_ITEMS = 1 << 22  # over all arrays; the largest vocabularies need about a quarter of it
+MAX_ARRAY_ITEMS = 3_000_000  # over all arrays; a vocabulary of 262,144 tokens with merges needs 1,300,000
 MAX_HEADER_BYTES = 1 << 27
 MAX_NAME_BYTES = 1 << 10
 MAX_DIMENSIONS = 4

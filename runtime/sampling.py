@@ -1,5 +1,6 @@
 """Choose the next token from logits."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from rowloom.runtime.errors import RowloomError
 
 GROUPS = 2048
+BLOCK = 512
 
 
 @dataclass(frozen=True)
@@ -46,32 +48,39 @@ class Sampler:
         self._random = np.random.default_rng(settings.seed)
 
     def sample(self, logits: NDArray[np.float32], history: Sequence[int] = ()) -> int:
-        tokens, probabilities = self.distribution(logits, history)
-        cumulative = probabilities.cumsum()
-        return int(tokens[cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")])
+        tokens, weights = self.candidates(logits, history)
+        # A running sum over a whole vocabulary is slow: draw a block of it, then a token of that.
+        start = BLOCK * self._draw(np.add.reduceat(weights, np.arange(0, weights.size, BLOCK)))
+        return int(tokens[start + self._draw(weights[start : start + BLOCK])])
 
-    def distribution(
+    def candidates(
         self, logits: NDArray[np.float32], history: Sequence[int] = ()
-    ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The tokens that can be drawn, and their probabilities."""
+    ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """The tokens that can be drawn, and weights in proportion to their probabilities."""
         settings = self.settings
         logits = self._penalize(logits, history)
         best = logits.argmax()
         if not math.isfinite(logits[best]):
             raise RowloomError("the model's output is not finite; its weights are damaged, so get it again")
         if settings.temperature == 0:
-            return np.array([best]), np.ones(1)
+            return np.array([best]), np.ones(1, np.float32)
 
         tokens = self._shortlist(logits, float(logits[best]))
-        weights = logits[tokens].astype(np.float64) - logits[best]
+        weights = (logits if tokens.size == logits.size else logits[tokens]) - logits[best]
         with np.errstate(over="ignore"):
-            weights = np.exp(weights / settings.temperature)
-        return tokens, weights / weights.sum()
+            weights /= min(max(settings.temperature, 1e-30), 1e30)
+        return tokens, np.exp(weights, out=weights)
+
+    def _draw(self, weights: NDArray[np.float32]) -> int:
+        cumulative = weights.cumsum(dtype=np.float64)
+        return int(cumulative.searchsorted(self._random.random() * cumulative[-1], side="right"))
 
     def _shortlist(self, logits: NDArray[np.float32], best: float) -> NDArray[np.intp]:
         """Apply top-k, top-p and min-p. Sorting is the cost, so whatever must lose is dropped first."""
         settings = self.settings
         pool = _top_k(logits, settings.top_k) if 0 < settings.top_k < logits.size else None
+        if settings.top_p == 1 and settings.min_p == 0:
+            return _all_tokens(logits.size) if pool is None else pool
         odds = np.exp((logits if pool is None else logits[pool]) - best)
         total = float(odds.sum())
         # Tokens below this floor cannot add up to the share that top-p discards.
@@ -79,7 +88,7 @@ class Sampler:
         kept = np.flatnonzero(odds >= max(settings.min_p, floor))
         if settings.top_p < 1:
             ranked = np.sort(odds[kept])[::-1]
-            last = ranked.cumsum(dtype=np.float64).searchsorted(settings.top_p * total)
+            last = int(ranked.cumsum(dtype=np.float64).searchsorted(settings.top_p * total))
             kept = kept[odds[kept] >= ranked[min(last, ranked.size - 1)]]
         return kept if pool is None else pool[kept]
 
@@ -91,6 +100,11 @@ class Sampler:
         logits = logits.copy()
         logits[recent] = np.where(logits[recent] > 0, logits[recent] / penalty, logits[recent] * penalty)
         return logits
+
+
+@functools.lru_cache(maxsize=2)
+def _all_tokens(count: int) -> NDArray[np.intp]:
+    return np.arange(count)
 
 
 def _top_k(logits: NDArray[np.float32], k: int) -> NDArray[np.intp]:

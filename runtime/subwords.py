@@ -1,5 +1,6 @@
 """Turn plain text into tokens by merging pairs, with the `tokenizers` library."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
@@ -33,15 +34,23 @@ class Subwords(ABC):
         self._lookups_left = LOOKUPS_PER_TOKEN * len(ids)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        encoder = self._encoder_for(texts)
-        return [encoder.encode(text).ids for text in texts]
+        # Text repeats its chunks, so encoding each once is several times faster and needs little memory.
+        chunked = [self._chunks(text) for text in texts]
+        distinct = {chunk for chunks in chunked for chunk in chunks}
+        encoder = self._encoder_for(distinct)
+        tokens = {chunk: encoder.encode(chunk).ids for chunk in distinct}
+        return [[token for chunk in chunks for token in tokens[chunk]] for chunks in chunked]
 
     @abstractmethod
     def decode(self, spelling: str) -> bytes:
         """The bytes that a token stands for."""
 
     @abstractmethod
-    def _words(self, text: str) -> Iterable[str]:
+    def _chunks(self, text: str) -> list[str]:
+        """Cut text before spaces, wherever that cannot change its tokens."""
+
+    @abstractmethod
+    def _words(self, chunk: str) -> Iterable[str]:
         """The stretches that no token crosses, in the vocabulary's spelling."""
 
     @abstractmethod
@@ -52,11 +61,11 @@ class Subwords(ABC):
     def _whole_encoder(self) -> tokenizers.Tokenizer:
         return self._encoder(self.ids)
 
-    def _encoder_for(self, texts: list[str]) -> tokenizers.Tokenizer:
-        self._lookups_left -= LOOKUPS_PER_TOKEN * sum(map(len, texts))
+    def _encoder_for(self, chunks: set[str]) -> tokenizers.Tokenizer:
+        self._lookups_left -= LOOKUPS_PER_TOKEN * sum(map(len, chunks))
         if self._lookups_left < 0:
             return self._whole_encoder
-        words = {word for text in texts for word in self._words(text)}
+        words = {word for chunk in chunks for word in self._words(chunk)}
         self._lookups_left -= sum(len(word) * min(len(word), self._longest) for word in words)
         if self._lookups_left < 0:
             return self._whole_encoder
@@ -87,8 +96,11 @@ class ByteLevelBpe(Subwords):
     def decode(self, spelling: str) -> bytes:
         return b"".join(BYTE_OF_LETTER.get(letter) or utf8(letter) for letter in spelling)
 
-    def _words(self, text: str) -> Iterable[str]:
-        return (word for word, _ in self._splitter.pre_tokenize_str(text))
+    def _chunks(self, text: str) -> list[str]:
+        return re.split(r"(?<=\S)(?= )", text)  # no pre-tokenizer has a word that goes on here
+
+    def _words(self, chunk: str) -> Iterable[str]:
+        return (word for word, _ in self._splitter.pre_tokenize_str(chunk))
 
     @cached_property
     def _ranks(self) -> dict[str, int]:
@@ -115,17 +127,19 @@ class SentencePiece(Subwords):
         self._prefix = SPACE_MARK if space_prefix else ""
         byte_names = (f"<0x{byte:02X}>" for byte in range(256))
         self._fallbacks = {name: ids[name] for name in byte_names if name in ids} | {UNKNOWN: unknown}
-
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return super().encode([self._prefix + text.replace(" ", SPACE_MARK) for text in texts])
+        before_space = set(re.findall(f"(?s){SPACE_MARK}(?<=(.).)", "\0".join(ids))) | {SPACE_MARK}
+        self._cut = re.compile(f"(?<![{re.escape(''.join(before_space))}])(?={SPACE_MARK})")
 
     def decode(self, spelling: str) -> bytes:
         if spelling != UNKNOWN and spelling in self._fallbacks:
             return bytes.fromhex(spelling[3:5])
         return utf8(spelling.replace(SPACE_MARK, " "))
 
-    def _words(self, text: str) -> Iterable[str]:
-        return [text]
+    def _chunks(self, text: str) -> list[str]:
+        return self._cut.split(self._prefix + text.replace(" ", SPACE_MARK))
+
+    def _words(self, chunk: str) -> Iterable[str]:
+        return [chunk]
 
     def _encoder(self, ids: dict[str, int]) -> tokenizers.Tokenizer:
         # Runs of spaces share one score. Longest first makes them grow from the left, as in llama.cpp.

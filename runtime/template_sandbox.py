@@ -1,17 +1,19 @@
-"""A program that renders one chat template: a JSON request on stdin, a JSON reply on stdout.
+"""A program that renders chat templates: for each line of JSON on stdin, one on stdout.
 
 A template is code from a stranger's file. Jinja2's sandbox keeps it from Python's objects, and a process
 of its own lets the kernel bound its time and memory. Nothing of rowloom is imported, to start quickly.
 """
 
 import contextlib
+import functools
 import json
 import resource
+import signal
 import sys
 import time
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
@@ -36,30 +38,40 @@ def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def render(source: str, variables: dict[str, Any], max_length: int) -> str:
+@functools.lru_cache(maxsize=4)
+def compile_template(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
     )
     environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=raise_exception, strftime_now=time.strftime)
-    text = environment.from_string(source).render(variables)
-    if len(text) > max_length:
-        raise TemplateError(f"it wrote {len(text)} characters, far more than the messages have")
-    return text
+    return environment.from_string(source)
+
+
+def answer(request: dict[str, Any]) -> dict[str, str]:
+    try:
+        text = compile_template(request["source"]).render(request["variables"])
+    except MemoryError:
+        return {"error": f"it needs over {request['bytes'] >> 20} MiB of memory"}
+    except Exception as error:  # a template can raise anything that Python can
+        return {"error": str(error)[:300] or type(error).__name__}
+    if len(text) > request["max_length"]:
+        return {"error": f"it wrote {len(text)} characters, far more than the messages have"}
+    return {"text": text}
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
-    for kind, limit in ((resource.RLIMIT_CPU, "seconds"), (resource.RLIMIT_AS, "bytes")):
+    usual_limit, ceiling = resource.getrlimit(resource.RLIMIT_AS)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside a long C call
+    for line in sys.stdin:
+        request = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, request["seconds"])
         with contextlib.suppress(ValueError):  # a tighter limit is in force already
-            resource.setrlimit(kind, (request[limit], request[limit]))
-    try:
-        reply = {"text": render(request["source"], request["variables"], request["max_length"])}
-    except MemoryError:
-        reply = {"error": f"it needs over {request['bytes'] >> 20} MiB of memory"}
-    except Exception as error:  # a template can raise anything that Python can
-        reply = {"error": str(error)[:300] or type(error).__name__}
-    sys.stdout.write(json.dumps(reply))
+            resource.setrlimit(resource.RLIMIT_AS, (request["bytes"], ceiling))
+        reply = answer(request)
+        resource.setrlimit(resource.RLIMIT_AS, (usual_limit, ceiling))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from functools import partial
 from rowloom.codegen import options
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.sampling import Sampling
+from rowloom.runtime.template_process import TEMPLATE_PROCESS
 
 
 def chat(
@@ -35,6 +36,7 @@ def chat(
 
     sampling = Sampling(temperature, top_k, top_p, min_p, penalty, penalty_span, None if seed < 0 else seed)
     max_tokens = None if predict < 0 else predict
+    TEMPLATE_PROCESS.start()
     with load_model(spec, threads, target, not no_repack, context or None) as model:
         if not model.chat_template.source:
             raise RowloomError("the model has no chat template; use an instruct model, or `codegen run`")

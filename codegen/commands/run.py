@@ -11,6 +11,7 @@ from rowloom.codegen.progress import note
 from rowloom.codegen.text_file import STDIN, read_text
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.sampling import Sampling
+from rowloom.runtime.template_process import TEMPLATE_PROCESS
 
 
 def run(
@@ -54,6 +55,8 @@ def run(
     if not (text if raw else text.strip()):
         raise RowloomError("the prompt is empty; give one with -p TEXT or -f FILE, or pipe it in")
 
+    if not raw:
+        TEMPLATE_PROCESS.start()
     with load_model(spec, threads, target, not no_repack, context or None) as model:
         if not raw and system is None and not model.chat_template.source:
             note("The model has no chat template, so it continues the prompt as with --raw.")

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from rowloom.runtime.chat_template import ChatTemplate
@@ -72,6 +74,13 @@ def test_a_bad_template_gets_one_line(source, cause):
     with pytest.raises(RowloomError, match=cause) as caught:
         ChatTemplate(source, BPE).encode(user("Hello"))
     assert "\n" not in str(caught.value)
+    assert ChatTemplate("{{ messages[0].content }}", BPE).render(user("next")) == "next"
+
+
+def test_two_threads_get_their_own_replies():
+    template, texts = ChatTemplate("{{ messages[0].content }}", BPE), [str(n) * 9000 for n in range(40)]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(template.render, map(user, texts))) == texts
 
 
 @pytest.mark.parametrize(

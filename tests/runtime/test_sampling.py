@@ -29,9 +29,9 @@ def test_filters_match_their_definitions(size, top_k, top_p, min_p):
     logits = np.random.default_rng(size).normal(0, 3, size).astype(np.float32)
     logits[-1] = logits.max() - 0.1
     settings = Sampling(0.7, top_k, top_p, min_p)
-    tokens, probabilities = Sampler(settings).distribution(logits)
-    found = dict(zip(tokens.tolist(), probabilities.tolist(), strict=True))
-    assert found == pytest.approx(textbook_distribution(logits, settings))
+    tokens, weights = Sampler(settings).candidates(logits)
+    found = dict(zip(tokens.tolist(), (weights / weights.sum()).tolist(), strict=True))
+    assert found == pytest.approx(textbook_distribution(logits, settings), rel=1e-4)
 
 
 def test_draws_follow_the_probabilities_and_the_seed():
@@ -39,8 +39,11 @@ def test_draws_follow_the_probabilities_and_the_seed():
         sampler = Sampler(Sampling(1, 0, 1, 0, seed=seed))
         return [sampler.sample(logits) for _ in range(count)]
 
-    logits = np.array([-np.inf, *np.log([0.6, 0.3, 0.1])], np.float32)
-    assert np.bincount(draws(1, 3000)) / 3000 == pytest.approx([0, 0.6, 0.3, 0.1], abs=0.03)
+    logits = np.full(1500, -np.inf, np.float32)
+    logits[[1, 511, 1499]] = np.log([0.6, 0.3, 0.1])
+    tokens, counts = np.unique(draws(1, 3000), return_counts=True)
+    assert tokens.tolist() == [1, 511, 1499]
+    assert counts / 3000 == pytest.approx([0.6, 0.3, 0.1], abs=0.03)
     assert draws(1, 50) == draws(1, 50) != draws(2, 50)
 
 
