@@ -102,14 +102,11 @@ class ByteLevelBpe(Subwords):
     def _words(self, chunk: str) -> Iterable[str]:
         return (word for word, _ in self._splitter.pre_tokenize_str(chunk))
 
-    @cached_property
-    def _ranks(self) -> dict[str, int]:
-        return dict(zip(reversed(self._merges), reversed(range(len(self._merges))), strict=True))
-
     def _encoder(self, ids: dict[str, int]) -> tokenizers.Tokenizer:
-        ranks = self._ranks
-        pairs = [pair for pair in _pairs(ids, ids) if " ".join(pair) in ranks]
-        pairs.sort(key=lambda pair: ranks[" ".join(pair)])
+        self._lookups_left -= len(self._merges)
+        merges = dict.fromkeys(merge for merge in self._merges if merge.replace(" ", "", 1) in ids)
+        halves = (merge.partition(" ") for merge in merges)
+        pairs = [(left, right) for left, _, right in halves if left in ids and right in ids]
         model = tokenizers.models.BPE(
             ids | {UNKNOWN: self._no_token}, pairs, unk_token=UNKNOWN, ignore_merges=self._whole_words
         )
@@ -144,21 +141,15 @@ class SentencePiece(Subwords):
     def _encoder(self, ids: dict[str, int]) -> tokenizers.Tokenizer:
         # Runs of spaces share one score. Longest first makes them grow from the left, as in llama.cpp.
         order = sorted(ids, key=lambda token: (-self._scores[ids[token]], -len(token), ids[token]))
-        model = tokenizers.models.BPE(
-            ids | self._fallbacks, _pairs(order, ids), unk_token=UNKNOWN, byte_fallback=True
-        )
+        pairs = [
+            (token[:cut], token[cut:])
+            for token in order
+            for cut in range(len(token) - 1, 0, -1)
+            if token[:cut] in ids and token[cut:] in ids
+        ]
+        model = tokenizers.models.BPE(ids | self._fallbacks, pairs, unk_token=UNKNOWN, byte_fallback=True)
         return tokenizers.Tokenizer(model)
 
 
 def utf8(spelling: str) -> bytes:
     return spelling.encode(errors="surrogateescape")
-
-
-def _pairs(tokens: Iterable[str], ids: dict[str, int]) -> list[tuple[str, str]]:
-    """Every way to make each token from two others, longer left parts first."""
-    return [
-        (token[:cut], token[cut:])
-        for token in tokens
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in ids and token[cut:] in ids
-    ]
