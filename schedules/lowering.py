@@ -62,7 +62,10 @@ _EXPOSE_VECTORS = tvm.transform.Sequential(
         tirx.transform.StmtSimplify(),
     ]
 )
-_FINISH = tvm.transform.Sequential([tirx.transform.FlattenBuffer(), tirx.transform.LowerIntrin()])
+# Flattening leaves sums of ramps and broadcasts, which would be loaded lane by lane unless simplified.
+_FINISH = tvm.transform.Sequential(
+    [tirx.transform.FlattenBuffer(), tirx.transform.StmtSimplify(), tirx.transform.LowerIntrin()]
+)
 
 
 def _apply(passes: Any, function: Any) -> Any:

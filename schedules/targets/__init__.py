@@ -32,7 +32,7 @@ class Target:
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd", "avx512vnni", *_AVX2)
-_WIDE = ("x86-64-v4", ("-prefer-256-bit",))
+_WIDE = ("x86-64-v4", ("-prefer-256-bit", "+fast-dpwssd"))
 
 # Within an architecture, the best comes first.
 TARGETS = {
