@@ -1,0 +1,26 @@
+"""One module for each value of `general.architecture`. Its `describe` lists the forward pass."""
+
+from collections.abc import Callable
+
+from rowloom.runtime.architectures import gemma3, llama, phi3, qwen2, qwen3, qwen3moe
+from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.hyperparameters import USE_ADAPTER
+from rowloom.runtime.network import Network
+
+ARCHITECTURES: dict[str, Callable[[Network], None]] = {
+    "gemma3": gemma3.describe,
+    "llama": llama.describe,
+    "phi3": phi3.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen3.describe,
+    "qwen3moe": qwen3moe.describe,
+}
+
+
+def architecture_of(file: GgufFile) -> Callable[[Network], None]:
+    name = file.text("general.architecture")
+    if name not in ARCHITECTURES:
+        raise file.error(
+            f"the architecture {name[:80]!r} is not supported, only {', '.join(ARCHITECTURES)}; {USE_ADAPTER}"
+        )
+    return ARCHITECTURES[name]

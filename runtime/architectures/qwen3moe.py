@@ -1,0 +1,20 @@
+"""Qwen3's mixture of experts: each token goes through a few of many small feed-forward networks."""
+
+from rowloom.runtime.hyperparameters import MAX_EXPERTS, MAX_WIDTH
+from rowloom.runtime.network import Network
+from rowloom.runtime.rope import Pairing
+
+
+def describe(net: Network) -> None:
+    sizes = net.sizes
+    even_share = sizes.count("feed_forward_length", MAX_WIDTH, 0, minimum=0) // sizes.count(
+        "expert_used_count", MAX_EXPERTS
+    )
+    expert_width = sizes.count("expert_feed_forward_length", MAX_WIDTH, even_share or None)
+
+    rope = net.rope(Pairing.HALVES)
+    x = net.embed()
+    for layer in net.layers():
+        layer.add(x, layer.attention(layer.norm("attn_norm", x), rope, head_norms=True))
+        layer.add_experts(layer.norm("ffn_norm", x), expert_width)
+    net.logits(net.norm("output_norm", x))

@@ -1,0 +1,99 @@
+"""A model's operations with their memory: listed once, then run in one native call for each batch."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.memory import CACHE_LINE, reserve
+from rowloom.runtime.operations import KINDS, Attend, Buffer, Linear, Operation, Step
+from rowloom.runtime.rope import Rope
+from rowloom.runtime.team import Team
+
+FLOAT = 4
+
+
+class Plan:
+    """Its callers answer for every shape and address in the operations."""
+
+    def __init__(self, kernels: Kernels, context: int, batch: int) -> None:
+        self.context = context
+        self.batch = min(batch, context)
+        self.for_outputs = False  # whether only tokens with logits need the operations added from now on
+        self._library = kernels.library
+        self._operations: list[Operation] = []
+        self._buffers: dict[tuple[str, int], Buffer] = {}
+        self._angles: dict[Rope, NDArray[np.float32]] = {}
+        self._held: list[object] = []
+        self._shared_size = self._scratch_size = 0
+        self._step = Step(angles_position=-self.batch)
+
+    def buffer(self, role: str, width: int) -> Buffer:
+        """Rows for a batch. All layers share the one of each role."""
+        if (role, width) not in self._buffers:
+            stride = (-(-width * FLOAT // CACHE_LINE) | 1) * CACHE_LINE  # odd, to spread over the cache's sets
+            self._buffers[role, width] = Buffer(self._working_memory(self.batch * stride), stride, width)
+        return self._buffers[role, width]
+
+    def angles(self, rope: Rope) -> Buffer:
+        pairs = len(rope.frequencies)
+        table = self._angles.setdefault(rope, np.empty((self.batch, 2, pairs), np.float32))
+        return Buffer(table.ctypes.data, table.strides[0], 2 * pairs)
+
+    def add(self, arguments: ctypes.Structure, *together: Sequence[Linear]) -> None:
+        """Append an operation, which multiplies by each group of matrices in `together` at once."""
+        for linears in together:
+            shapes = [(linear.w.type, linear.w.cols, self.batch) for linear in linears]
+            self._need(
+                sum(self._library.rowloom_activations_size(*shape) for shape in shapes),
+                sum(self._library.rowloom_scratch_size(*shape) for shape in shapes),
+            )
+        self._held.append(arguments)
+        kind = KINDS.index(type(arguments))
+        self._operations.append(Operation(kind, self.for_outputs, ctypes.addressof(arguments)))
+
+    def add_attention(self, arguments: Attend) -> None:
+        """Append attention over a new cache, which takes memory only as positions are used."""
+        sizes = (ctypes.c_size_t * 3)()
+        self._library.rowloom_attention_sizes(ctypes.byref(arguments), ctypes.c_int64(self.context), sizes)
+        way_out = f"use a context (-c) shorter than {self.context} tokens"
+        cache = reserve(sizes[0], "a layer's KV cache", way_out, huge_pages=False)
+        self._held.append(cache)
+        arguments.cache = cache.ctypes.data
+        self._need(sizes[1], sizes[2])
+        self.add(arguments)
+
+    def finish(self, team: Team) -> None:
+        """Close the list and get ready to run it on `team`."""
+        team.reserve(self._scratch_size)
+        self._team = team
+        self._step.operations = (Operation * len(self._operations))(*self._operations)
+        self._step.count = len(self._operations)
+        self._step.shared = self._working_memory(self._shared_size)
+        self._run_step = self._library["rowloom_run_step"]
+        self._run_step.argtypes = [ctypes.c_void_p, ctypes.POINTER(Step)]
+        self._run_step.restype = None
+
+    def run(self, ids: int, tokens: int, position: int, logits: int, outputs: int) -> None:
+        """Evaluate one batch. `ids` and `logits` are addresses."""
+        step = self._step
+        if not 0 <= position - step.angles_position <= self.batch - tokens:
+            step.angles_position = -self.batch  # in case of an interrupt
+            for rope, table in self._angles.items():
+                rope.fill(table, position)
+            step.angles_position = position
+        step.ids, step.tokens, step.position = ids, tokens, position
+        step.logits, step.outputs = logits, outputs
+        self._team.wake()
+        self._run_step(self._team.pointer, step)
+
+    def _need(self, shared: int, scratch: int) -> None:
+        self._shared_size = max(self._shared_size, shared)
+        self._scratch_size = max(self._scratch_size, scratch)
+
+    def _working_memory(self, size: int) -> int:
+        memory = reserve(size, "a batch's activations", "use a smaller batch")
+        self._held.append(memory)
+        return memory.ctypes.data
