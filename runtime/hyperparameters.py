@@ -11,6 +11,7 @@ MAX_HEAD_SIZE = 512
 MAX_EXPERTS = 1 << 10
 MAX_CONTEXT = 1 << 24
 USE_ADAPTER = "run this model through the llama.cpp adapter"
+WEIGHT_TRANSFORMS = "prism.hadamard."  # the only keys without the architecture's name that change results
 
 # Tensor shapes say the same, or the key concerns a part that the model lacks.
 DESCRIPTIVE = {
@@ -105,6 +106,10 @@ class Hyperparameters:
             problem = f"is not supported for this architecture; use a context (-c) of {self.window()} or less"
             raise self.error("attention.sliding_window", problem)
         for name, value in self._file.metadata.items():
+            if name.startswith(WEIGHT_TRANSFORMS):
+                raise self._file.error(
+                    f"the weights need {name[:100]!r}, which is not supported; {USE_ADAPTER}"
+                )
             key = name.removeprefix(self._prefix)
             harmless = key == name or key in DESCRIPTIVE or value in NEUTRAL.get(key, ())
             if not harmless and name not in self._read:

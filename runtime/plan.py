@@ -33,7 +33,9 @@ class Plan:
     def buffer(self, role: str, width: int) -> Buffer:
         """Rows for a batch. All layers share the one of each role."""
         if (role, width) not in self._buffers:
-            stride = (-(-width * FLOAT // CACHE_LINE) | 1) * CACHE_LINE  # odd, to spread over the cache's sets
+            stride = (
+                -(-width * FLOAT // CACHE_LINE) | 1
+            ) * CACHE_LINE  # odd, to spread over the cache's sets
             self._buffers[role, width] = Buffer(self._working_memory(self.batch * stride), stride, width)
         return self._buffers[role, width]
 

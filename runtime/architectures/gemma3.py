@@ -20,7 +20,9 @@ def describe(net: Network) -> None:
     for layer in net.layers():
         window = local_window if (layer.index + 1) % period else 0
         rope = local_rope if window else global_rope
-        attended = layer.attention(layer.norm("attn_norm", x), rope, head_norms=True, window=window, scale=scale)
+        attended = layer.attention(
+            layer.norm("attn_norm", x), rope, head_norms=True, window=window, scale=scale
+        )
         layer.add(x, attended, norm="post_attention_norm")
         layer.add(x, layer.feed_forward(layer.norm("ffn_norm", x), Finish.GELU_GATE), norm="post_ffw_norm")
     net.logits(net.norm("output_norm", x), cap=sizes.number("final_logit_softcapping", 0, 1e6, 0.0))

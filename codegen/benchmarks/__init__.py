@@ -1,0 +1,1 @@
+"""Time models and kernels, alone or beside other programs."""

@@ -1,0 +1,85 @@
+"""Time a model as llama-bench does, taking turns with the peers so that all meet the same noise."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rowloom.codegen.benchmarks.llama_bench import LlamaBench, PeerFailure
+from rowloom.codegen.benchmarks.results import Result, Setting, Speed, Workload
+from rowloom.codegen.progress import note
+from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.model import Model
+
+HOPELESS = 0.6  # of the best peer's speed: a setting that is slower at everything runs only once
+
+
+def time_workload(model: Model, workload: Workload) -> float:
+    """Tokens per second on random tokens, without sampling."""
+    prompt, generated, depth = workload
+    tokens = random.Random(0).choices(range(model.vocabulary), k=depth + prompt + generated)
+    if len(model.tokens) < depth:
+        model.evaluate(tokens[len(model.tokens) : depth], outputs=0)
+    model.rewind(depth)
+    batches = [tokens[depth:]] if prompt else [[token] for token in tokens[depth:]]
+    start = time.perf_counter()
+    for batch in batches:
+        model.evaluate(batch)
+    return (prompt + generated) / (time.perf_counter() - start)
+
+
+def compare(
+    model: Model,
+    results: Sequence[Result],
+    repetitions: int,
+    peers: Sequence[LlamaBench],
+    files: Sequence[Path],
+    advance: Callable[[float], None],
+) -> None:
+    """Fill in results whose workloads have one depth. The peers run each of `files`."""
+    contenders = {setting: peer for peer in peers for setting in peer.settings(files)}
+    for result in results:
+        time_workload(model, result.workload._replace(generated=min(1, result.workload.generated)))
+    for _ in range(repetitions):
+        for result in results:
+            result.ours.samples.append(time_workload(model, result.workload))
+        for setting, peer in contenders.items():
+            _time_peer(peer, setting, results)
+        contenders = {setting: peer for setting, peer in contenders.items() if _can_win(setting, results)}
+        advance(1)
+
+
+def check_twin(path: Path, twin: Path) -> None:
+    """A comparison is fair only if the twin holds the same formats, interleaved or not."""
+    with GgufFile.open(path) as first, GgufFile.open(twin) as second:
+        ours, theirs = (
+            {
+                name: (tensor.shape, tensor.type.base or tensor.type.name)
+                for name, tensor in file.tensors.items()
+            }
+            for file in (first, second)
+        )
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise second.error(
+                    f"tensor {name!r} differs from {path}'s; make the twin with `codegen repack`"
+                )
+
+
+def _time_peer(peer: LlamaBench, setting: Setting, results: Sequence[Result]) -> None:
+    try:
+        speeds = peer.measure(setting, [result.workload for result in results], results[0].threads)
+    except PeerFailure as failure:
+        note(f"Skipping {' '.join([str(peer.program), *setting.flags])} on {setting.model.name}: {failure}")
+        return
+    for result in results:
+        if result.workload in speeds:
+            result.peers.setdefault(setting, Speed()).samples.append(speeds[result.workload])
+
+
+def _can_win(setting: Setting, results: Sequence[Result]) -> bool:
+    return any(
+        result.peers[setting].mean >= HOPELESS * max(speed.mean for speed in result.peers.values())
+        for result in results
+        if setting in result.peers
+    )

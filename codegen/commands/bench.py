@@ -1,0 +1,105 @@
+"""`codegen bench`"""
+
+import itertools
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from rowloom.codegen import options
+from rowloom.codegen.progress import bar
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.threads import default_threads, thread_count
+
+
+class Output(StrEnum):
+    MD = "md"
+    JSON = "json"
+
+
+def _counts(*names: str, help: str) -> Any:
+    return Option(*names, metavar="N,...", help=help, show_default=False)
+
+
+def bench(
+    specs: Annotated[
+        list[str] | None, Option("--model", "-m", metavar="MODEL,...", help="Files or repositories.")
+    ] = None,
+    prompts: Annotated[list[str] | None, _counts("--n-prompt", "-p", help="Prompt lengths; 512.")] = None,
+    lengths: Annotated[list[str] | None, _counts("--n-gen", "-n", help="Tokens to generate; 128.")] = None,
+    depths: Annotated[list[str] | None, _counts("--n-depth", "-d", help="Tokens already held; 0.")] = None,
+    threads: Annotated[list[str] | None, _counts("--threads", "-t", help="Thread counts.")] = None,
+    repetitions: Annotated[int, Option("--repetitions", "-r", min=1, help="Of each test.")] = 5,
+    output: Annotated[Output, Option("--output", "-o", case_sensitive=False)] = Output.MD,
+    against: Annotated[
+        list[Path] | None,
+        Option("--against", metavar="LLAMA_BENCH", help="Take turns with this peer. May be repeated."),
+    ] = None,
+    twins: Annotated[
+        list[str] | None,
+        Option("--twin", metavar="FILE,...", help="Each model's base or interleaved twin, for the peers."),
+    ] = None,
+    plot: Annotated[Path | None, Option("--plot", help="Also draw a chart: .png, .svg or .pdf.")] = None,
+    target: options.TargetOption = "native",
+    no_repack: options.NoRepackOption = False,
+) -> None:
+    """Measure a model's speed in tokens per second, as llama-bench does. A count of 0 skips a test."""
+    from rowloom.codegen.benchmarks import models, report
+    from rowloom.codegen.benchmarks.llama_bench import LlamaBench
+    from rowloom.codegen.benchmarks.results import Result, Workload
+    from rowloom.codegen.loading import load_model
+    from rowloom.codegen.model_source import resolve_model
+
+    tests = [(count, 0) for count in _numbers(prompts, 512, "-p") if count]
+    tests += [(0, count) for count in _numbers(lengths, 128, "-n") if count]
+    starts = _numbers(depths, 0, "-d")
+    teams = [thread_count(count) for count in _numbers(threads, default_threads(), "-t")]
+    if not tests:
+        raise RowloomError("there is nothing to time; give -p or -n a count over 0")
+    if plot:
+        report.check_chart(plot)
+    peers = [LlamaBench(program) for program in against or ()]
+    files = [[resolve_model(spec)] for spec in _names(specs) or [None]]
+    if twins:
+        if not peers or len(_names(twins)) != len(files):
+            raise RowloomError("--twin needs --against, and one file for each model, in the same order")
+        for group, twin in zip(files, _names(twins), strict=True):
+            group.append(Path(twin))
+            models.check_twin(*group)
+
+    results: list[Result] = []
+    context = max(starts) + max(map(sum, tests))
+    for group, team in itertools.product(files, teams):
+        with (
+            load_model(group[0], team, target, not no_repack, context) as model,
+            bar(f"Timing {group[0].name} with -t {team}", len(starts) * repetitions) as advance,
+        ):
+            for depth in starts:
+                workloads = [Workload(*test, depth) for test in tests]
+                some = [
+                    Result(group[0], model.kernels.target, not no_repack, team, each) for each in workloads
+                ]
+                models.compare(model, some, repetitions, peers, group, advance)
+                results += some
+
+    versions = {peer.program: peer.version for peer in peers}
+    print((report.as_json if output is Output.JSON else report.as_table)(results, versions))
+    if plot:
+        report.draw_chart(results, plot)
+    if peers and not any(result.peers for result in results):
+        raise RowloomError("no peer ran any test; give a file that it reads with --twin, or another peer")
+
+
+def _names(values: list[str] | None) -> list[str]:
+    return [
+        name for value in values or () for name in ([value] if os.path.exists(value) else value.split(","))
+    ]
+
+
+def _numbers(values: list[str] | None, default: int, flag: str) -> list[int]:
+    parts = [part.strip() for value in values or [str(default)] for part in value.split(",")]
+    if not all(part.isdecimal() for part in parts):
+        raise BadParameter("give whole numbers from 0 up, with commas between them", param_hint=flag)
+    return list(dict.fromkeys(map(int, parts)))
