@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from outside import outside
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf_file import GgufFile
 from rowloom.runtime.pre_tokenizers import PRE_TOKENIZERS
@@ -14,13 +15,6 @@ from tiny_gguf import write_gguf
 from tiny_text import CONTROLS, CORPUS, tokenizer_of, vocabulary
 
 BOTH_SCHEMES = pytest.mark.parametrize("pre", [None, "llama-bpe"])
-
-
-def outside(variable, name):
-    path = Path(os.environ.get(variable, "absent")) / name
-    if not path.exists():
-        pytest.skip(f"needs {name} in ${variable}")
-    return path
 
 
 def hard_text():
