@@ -4,7 +4,6 @@ import array
 import operator
 import os
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -68,9 +67,7 @@ class Model:
         self._memory = weights.fill(self.threads, progress)
         self._tokens: list[int] = []
         self._lock = threading.RLock()
-        team = Team(kernels, self.threads)
-        self._close_team = weakref.finalize(self, team.close)
-        plan.finish(team)
+        plan.finish(Team(kernels, self.threads))
         self._plan: Plan | None = plan
 
     @classmethod
@@ -169,7 +166,8 @@ class Model:
     def close(self) -> None:
         """Stop the threads and free the memory, once any call in another thread has returned."""
         with self._lock:
-            self._close_team()
+            if self._plan:
+                self._plan.close()
             self._plan, self._memory, self._tokens = None, [], []
 
     def __enter__(self) -> Self:

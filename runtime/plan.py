@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.kernels import Kernels
-from rowloom.runtime.memory import CACHE_LINE, reserve
+from rowloom.runtime.reservation import CACHE_LINE, reserve
 from rowloom.runtime.operations import KINDS, Attend, Buffer, Linear, Operation, Step
 from rowloom.runtime.rope import Rope
 from rowloom.runtime.team import Team
@@ -68,7 +68,7 @@ class Plan:
         self.add(arguments)
 
     def finish(self, team: Team) -> None:
-        """Close the list and get ready to run it on `team`."""
+        """End the list and get ready to run it on `team`, which the plan then owns."""
         team.reserve(self._scratch_size)
         self._team = team
         self._step.operations = (Operation * len(self._operations))(*self._operations)
@@ -90,6 +90,9 @@ class Plan:
         step.logits, step.outputs = logits, outputs
         self._team.wake()
         self._run_step(self._team.pointer, step)
+
+    def close(self) -> None:
+        self._team.close()
 
     def _need(self, shared: int, scratch: int) -> None:
         self._shared_size = max(self._shared_size, shared)
