@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 import numpy as np
@@ -26,6 +27,8 @@ class LanguageModel(Protocol):
     def context(self) -> int: ...
     @property
     def tokens(self) -> Sequence[int]: ...
+    @property
+    def lock(self) -> AbstractContextManager[object]: ...
     def evaluate(self, tokens: Sequence[int], /) -> NDArray[np.float32]: ...
     def rewind(self, length: int, /) -> None: ...
 
@@ -74,7 +77,8 @@ class Generation(Iterator[str]):
                 self.ending = "context"
                 return
             start = time.perf_counter()
-            logits, reused = self._next_logits(history)
+            with self._model.lock:
+                logits, reused = self._next_logits(history)
             token = sampler.sample(logits[: len(tokenizer)], history)
             if self.tokens:
                 self.decoded_tokens += 1
@@ -91,7 +95,7 @@ class Generation(Iterator[str]):
         self.ending = "max_tokens"
 
     def _next_logits(self, history: list[int]) -> tuple[NDArray[np.float32], int]:
-        # Compared at every step, because the reader may use the model between two pieces.
+        # Compared at every step, because the model may serve another caller between two pieces.
         held, shared = list(self._model.tokens), len(history) - 1
         if held != history[:-1]:
             limit = min(len(held), shared)

@@ -66,14 +66,14 @@ class Model:
         self._chat_template = _read_chat_template(file, self.vocabulary)
         self._memory = weights.fill(self.threads, progress)
         self._tokens: list[int] = []
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         plan.finish(Team(kernels, self.threads))
         self._plan: Plan | None = plan
 
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | GgufFile,
         kernels: Kernels,
         threads: int | None = None,
         context: int | None = None,
@@ -81,13 +81,13 @@ class Model:
         batch: int = DEFAULT_BATCH,
         progress: Callable[[float], None] = lambda share: None,
     ) -> Self:
-        """Load a GGUF file, or any one shard of a split model.
+        """Load a GGUF file, or any one shard of a split model. An open `GgufFile` is taken over and closed.
 
         `threads` defaults to the usable performance cores, and `context` to the length that the model was
         trained for. `repack` copies each matrix to its fastest layout, and calls `progress` with each share
         of that work that is done. Prompts are evaluated `batch` tokens at a time.
         """
-        with GgufFile.open(path) as file:
+        with path if isinstance(path, GgufFile) else GgufFile.open(path) as file:
             return cls(file, kernels, threads, context, repack, batch, progress)
 
     @property
@@ -131,14 +131,14 @@ class Model:
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[len(tokens), vocabulary], from an empty context. The context then holds `tokens`."""
-        with self._lock:
+        with self.lock:
             ids = self._checked(tokens, 0)
             self.rewind(0)
             return self.evaluate(ids, len(ids))
 
     def evaluate(self, tokens: Sequence[int], outputs: int = 1) -> NDArray[np.float32]:
         """Append tokens to the context, and return the logits [outputs, vocabulary] of the last ones."""
-        with self._lock:
+        with self.lock:
             plan = self._plan
             if plan is None:
                 raise RowloomError("the model is closed; load it again")
@@ -158,14 +158,14 @@ class Model:
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens of the context."""
-        with self._lock:
+        with self.lock:
             if not 0 <= length <= len(self._tokens):
                 raise RowloomError(f"cannot rewind to {length} tokens; the context holds {len(self._tokens)}")
             del self._tokens[length:]
 
     def close(self) -> None:
         """Stop the threads and free the memory, once any call in another thread has returned."""
-        with self._lock:
+        with self.lock:
             if self._plan:
                 self._plan.close()
             self._plan, self._memory, self._tokens = None, [], []

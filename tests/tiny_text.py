@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 
 import numpy as np
 import tokenizers
@@ -63,6 +64,7 @@ class Reciter:
         self.tokenizer = tokenizer_of(vocabulary(pre))
         self.chat_template = ChatTemplate(CHATML, self.tokenizer)
         self.context = context
+        self.lock = threading.RLock()
         self.tokens = []
         self.batches = []
         self._scripts = iter(scripts)
