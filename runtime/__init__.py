@@ -1,1 +1,7 @@
 """Load a kernel library and run GGUF models with it."""
+
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.tensor import Tensor
+
+__all__ = ["Kernels", "RowloomError", "Tensor"]

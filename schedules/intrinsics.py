@@ -1,13 +1,14 @@
 """Tensor intrinsics: a loop nest's scalar meaning, paired with vector code that computes it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
-from rowloom.schedules.vectors import Expr
+from rowloom.schedules.vectors import Expr, llvm
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Operand:
 
     def declare(self, name: str) -> Any:
         """A buffer that matches a region with any outer strides."""
-        strides = [*(tirx.Var("stride", "int32") for _ in self.shape[1:]), 1]
+        strides = [*(tirx.Var("stride", "int32") for _ in self.shape[1:]), 1][: len(self.shape)]
         return tirx.decl_buffer(
             self.shape, self.dtype, name, strides=strides, scope=self.scope, data_alignment=1, offset_factor=1
         )
@@ -73,6 +74,24 @@ def register_reduction(
 
     s_tir.TensorIntrin.register(name, function(meaning), function(lower))
     return name
+
+
+def across_lanes(operation: Literal["add", "smax"], lanes: int) -> str:
+    """An intrinsic that folds the int32 lanes of a local vector into a local scalar."""
+    combine = tirx.max if operation == "smax" else operator.add
+
+    def lower(total: Any, vector: Any) -> Any:
+        folded = llvm("int32", f"vector.reduce.{operation}", vector[tirx.Ramp(0, 1, lanes)])
+        return tirx.BufferStore(total, combine(total[()], folded), [])
+
+    return register_reduction(
+        f"{operation}_across_{lanes}",
+        Operand((), "int32", "local"),
+        [Operand((lanes,), "int32", "local")],
+        [lanes],
+        lambda total, vector, lane: combine(total, vector[lane]),
+        lower,
+    )
 
 
 def sum_from(start: Expr, term: Expr, axes: Sequence[Any]) -> Expr:

@@ -13,6 +13,8 @@ from rowloom.schedules.vectors import SHIMS, Expr
 
 SCALAR_TYPES = {"int32_t": "int32", "int64_t": "int64", "float": "float32"}
 
+Parameters = Mapping[str, Expr]  # of a kernel, by name
+
 
 @dataclass(frozen=True)
 class View:
@@ -32,7 +34,7 @@ class Stage:
 
     function: Any
     views: Mapping[str, View] = field(default_factory=dict)
-    expand: Callable[[Any, Mapping[str, Expr]], Any] | None = None
+    expand: Callable[[Any, Parameters], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Kernel:
 
     name: str
     parameters: str  # as in C: "const float *x, float *y, int32_t n"
-    stages: Sequence[Stage]
+    stages: Sequence[Stage | Callable[[Parameters], list[Any]]]  # or what gives statements directly
     aliased: bool = False  # memory written through one pointer may be read through another
 
 
@@ -81,7 +83,7 @@ def _parameters(kernel: Kernel) -> dict[str, Expr]:
     }
 
 
-def _bind(stage: Stage, parameters: Mapping[str, Expr], target: Any) -> Any:
+def _bind(stage: Stage, parameters: Parameters, target: Any) -> list[Any]:
     """The stage's lowered body, in terms of the kernel's parameters."""
     function = _apply(_EXPOSE_VECTORS, stage.function.with_attr("target", target))
     replacements: dict[Any, Any] = {}
@@ -118,7 +120,8 @@ def _bind(stage: Stage, parameters: Mapping[str, Expr], target: Any) -> Any:
 
 def lower(kernel: Kernel, symbol: str, target: Any) -> Any:
     parameters = _parameters(kernel)
-    body = [statement for stage in kernel.stages for statement in _bind(stage, parameters, target)]
+    bodies = [_bind(s, parameters, target) if isinstance(s, Stage) else s(parameters) for s in kernel.stages]
+    body = [statement for statements in bodies for statement in statements]
     attributes = {
         "target": target,
         "global_symbol": symbol,

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from tvm import tirx
+from tvm import te, tirx
 
 Expr = Any  # TVM's expressions carry no static types
 Let = Callable[[Expr], Expr]
@@ -32,8 +32,12 @@ class Statements:
         return tirx.SeqStmt(body) if len(body) > 1 else body[0]
 
 
+def _expression(value: Expr) -> Expr:
+    return value.asobject() if isinstance(value, te.TensorSlice) else value
+
+
 def lanes_of(value: Expr) -> int:
-    return int(value.ty.dtype.lanes)
+    return int(_expression(value).ty.dtype.lanes)
 
 
 def typed(element: str, lanes: int) -> str:
@@ -42,6 +46,7 @@ def typed(element: str, lanes: int) -> str:
 
 def view_as(element: str, value: Expr) -> Expr:
     """The same bits as a vector of another element type."""
+    value = _expression(value)
     dtype = value.ty.dtype
     return tirx.reinterpret(
         typed(element, dtype.bits * dtype.lanes // (8 * np.dtype(element).itemsize)), value
@@ -80,6 +85,11 @@ def shift_right(words: Expr, count: int) -> Expr:
     if count <= 0:
         return words << -count if count else words
     return view_as("int32", view_as("uint32", words) >> count)
+
+
+def nearest_integer(value: Expr) -> Expr:
+    """For magnitudes under 2 ** 22, with ties to even: the sum has no bits left for a fraction."""
+    return view_as("int32", value + 1.5 * 2**23) - 0x4B400000
 
 
 def llvm(dtype: str, intrinsic: str, *operands: Expr) -> Expr:

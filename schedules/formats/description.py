@@ -103,7 +103,7 @@ class Format:
         return min(int(self.code_tables.min()), 0), int(self.code_tables.max())
 
     def __repr__(self) -> str:
-        return f"Format({self.name})"
+        return self.name
 
 
 def _parse(fields: str, offset: int) -> Iterator[Field]:

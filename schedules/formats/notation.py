@@ -82,6 +82,10 @@ class Field:
     def size(self) -> int:
         return self.count * ELEMENT_BYTES[self.kind]
 
+    @property
+    def offsets(self) -> range:
+        return range(self.offset, self.offset + self.size)
+
     def __getitem__(self, index: int) -> Bits:
         if not 0 <= index < self.count:
             raise IndexError(f"{self.name} has no element {index}")

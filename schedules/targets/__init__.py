@@ -19,6 +19,16 @@ class Target:
     lowering: str  # the class of its primitives, within this package
     cpu: str = "generic"  # whose instruction timings LLVM assumes
     tuning: tuple[str, ...] = ()  # corrections to those
+    largest_unsigned_code: int = 255  # of weight bytes that the byte product takes as they are
+    narrow_codes_are_faster: bool = False  # the byte product costs less for weights of few bits
+
+    @property
+    def has_bf16_dot(self) -> bool:
+        return any(feature.endswith("bf16") for feature in self.features)
+
+    def row_tile(self, *interleaves: int) -> int:
+        """The fewest rows that are whole vectors and whole groups."""
+        return max(self.lanes, *interleaves)
 
     @cached_property
     def primitives(self) -> "Portable":
@@ -41,9 +51,12 @@ TARGETS = {
         Target("avx512bf16", "x86_64", 16, 32, ("avx512bf16", "avx512vbmi", *_AVX512), "avx512:Bf16", *_WIDE),
         Target("avx512vnni", "x86_64", 16, 32, _AVX512, "avx512:Vnni", *_WIDE),
         Target("avxvnni", "x86_64", 8, 16, ("avxvnni", *_AVX2), "avx2:Vnni", "x86-64-v3"),
-        Target("avx2", "x86_64", 8, 16, _AVX2, "avx2:Avx2", "x86-64-v3"),
-        Target("neon-i8mm", "aarch64", 4, 32, ("i8mm", "bf16", "dotprod"), "neon:I8mm"),
-        Target("neon", "aarch64", 4, 32, ("dotprod",), "neon:Neon"),
-        Target("generic", None, 4, 16, (), "portable:Portable"),
+        # vpmaddubsw saturates past two products of 128 and 127.
+        Target("avx2", "x86_64", 8, 16, _AVX2, "avx2:Avx2", "x86-64-v3", (), 128, True),
+        Target(
+            "neon-i8mm", "aarch64", 4, 32, ("i8mm", "bf16", "dotprod"), "neon:I8mm", largest_unsigned_code=127
+        ),
+        Target("neon", "aarch64", 4, 32, ("dotprod",), "neon:Neon", largest_unsigned_code=127),
+        Target("generic", None, 4, 16, (), "portable:Portable", largest_unsigned_code=127),
     )
 }

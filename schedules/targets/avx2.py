@@ -8,9 +8,6 @@ from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, view_a
 
 
 class Avx2(WithHalves):
-    # vpmaddubsw saturates past two products of 128 and 127.
-    largest_unsigned_code = 128
-    full_bytes_are_free = False
     table_bytes = 16
 
     def search(self, table: bytes, index: Expr) -> Expr:
@@ -47,9 +44,6 @@ class Avx2(WithHalves):
 
 
 class Vnni(Avx2):
-    largest_unsigned_code = 255
-    full_bytes_are_free = True
-
     def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
         return self.accumulate(totals, operands, self.multiply_add_bytes)
 

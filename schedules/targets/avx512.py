@@ -1,5 +1,7 @@
 """x86 with 512-bit vectors."""
 
+from collections.abc import Sequence
+
 from rowloom.schedules.targets.portable import WithHalves
 from rowloom.schedules.vectors import Expr, byte_pattern, llvm, shim, view_as
 
@@ -15,7 +17,6 @@ _VDPBF16PS = """
 
 
 class Vnni(WithHalves):
-    largest_unsigned_code = 255
     table_bytes = 16
 
     def search(self, table: bytes, index: Expr) -> Expr:
@@ -38,7 +39,6 @@ class Vnni(WithHalves):
 class Bf16(Vnni):
     """Also with VBMI's byte permutes."""
 
-    has_bf16_dot = True
     table_bytes = 128
     search_ignores_high_bits = True
 
@@ -47,6 +47,10 @@ class Bf16(Vnni):
             return llvm("uint8x64", "x86.avx512.permvar.qi.512", byte_pattern(table, 64), index)
         low, high = byte_pattern(table[:64], 64), byte_pattern(table[64:], 64)
         return llvm("uint8x64", "x86.avx512.vpermi2var.qi.512", low, index, high)
+
+    def pick_bits(self, words: Expr, offsets: Sequence[int]) -> Expr:
+        control = byte_pattern(bytes(half + offset for half in (0, 32) for offset in offsets), 64)
+        return llvm("uint8x64", "x86.avx512.pmultishift.qb.512", control, view_as("uint8", words))
 
     def multiply_add_bf16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
         return shim("float32x16", "vdpbf16ps", _VDPBF16PS, total, weights, activations)

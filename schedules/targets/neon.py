@@ -42,8 +42,6 @@ class Neon(WithHalves):
 
 
 class I8mm(Neon):
-    has_bf16_dot = True
-
     def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
         """smmla multiplies 2 tokens by 2 rows over 8 columns, so all three operands are zipped for it."""
         if len(totals) % 2:

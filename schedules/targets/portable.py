@@ -22,13 +22,9 @@ class Operands:
 
 
 class Portable:
-    # Weight bytes up to this may be used as they are, with an offset that makes them non-negative.
-    largest_unsigned_code = 127
-    # Whether a byte product of full range costs no more than one of few bits.
-    full_bytes_are_free = True
-    has_bf16_dot = False
     # Bytes of table that one instruction searches.
     table_bytes = 0
+    search_ignores_high_bits = False
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
@@ -116,11 +112,19 @@ class Portable:
             upper, self.look_up(let, table[half:], index), self.look_up(let, table[:half], index)
         )
 
-    search_ignores_high_bits = False
-
     def search(self, table: bytes, index: Expr) -> Expr:
         """A look-up in at most `table_bytes` entries. Only targets that state such a size have one."""
         raise NotImplementedError
+
+    def pick_bits(self, words: Expr, offsets: Sequence[int]) -> Expr:
+        """Byte j of each lane gets the lane's bits from `offsets[j]` up; past its top they are undefined."""
+        picked = [(words >> offset & 255) << 8 * j for j, offset in enumerate(offsets)]
+        return view_as("uint8", picked[0] | picked[1] | picked[2] | picked[3])
+
+    def shuffle_in_lanes(self, words: Expr, sources: Sequence[int]) -> Expr:
+        """Byte j of each lane becomes its byte `sources[j]`."""
+        picks = [4 * lane + source for lane in range(self.lanes) for source in sources]
+        return view_as("int32", shuffle([view_as("uint8", words)], picks))
 
     # Conversions. These take scalars too, so that tensor expressions can use them.
 
@@ -142,11 +146,6 @@ class Portable:
         return convert(
             "uint16", tirx.Select((bits & 0x7FFFFFFF) > 0x7F800000, bits | 0x400000, rounded) >> 16
         )
-
-    def shuffle_in_lanes(self, words: Expr, sources: Sequence[int]) -> Expr:
-        """Byte j of each lane becomes its byte `sources[j]`."""
-        picks = [4 * lane + source for lane in range(self.lanes) for source in sources]
-        return view_as("int32", shuffle([view_as("uint8", words)], picks))
 
 
 class WithHalves(Portable):

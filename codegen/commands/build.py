@@ -1,0 +1,34 @@
+"""`codegen build`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from rowloom.codegen.options import ModelOption
+from rowloom.runtime.errors import RowloomError
+
+
+def build(
+    target: Annotated[
+        str, Option(help="One or more instruction sets of one architecture, with commas.")
+    ] = "native",
+    formats: Annotated[str | None, Option(help="Formats, with commas. By default, all.")] = None,
+    model: ModelOption = None,
+    out: Annotated[Path | None, Option(help="The folder to write to. By default, one in the cache.")] = None,
+    platform: Annotated[str | None, Option(help="linux-x86_64, linux-arm64 or macos-arm64.")] = None,
+    emit: Annotated[
+        bool, Option("--emit", help="Also save each kernel's TIR, LLVM IR and assembly.")
+    ] = False,
+) -> None:
+    """Generate a kernel library, and print its folder."""
+    from rowloom.codegen.library import builder
+    from rowloom.codegen.loading import model_formats
+
+    if formats is not None and model is not None:
+        raise RowloomError("give --formats or --model, not both")
+    print(
+        builder.build(
+            target, formats if model is None else model_formats(model), out, platform=platform, emit=emit
+        )
+    )

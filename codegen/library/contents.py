@@ -1,0 +1,138 @@
+"""What a library holds for one target: the units to compile, and the C table that points at them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rowloom.codegen.library.machine import Platform
+from rowloom.codegen.library.units import Unit
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
+from rowloom.schedules.formats import FORMATS, Format
+from rowloom.schedules.recipes import Recipe, exact_recipe, zero_code
+from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles import MatmulTiles, Tiles, default_matmul_tiles, panel_recipe, stream_widths
+
+# Functions of (target, tiles) whose kernels the glue reaches as `kernels->NAME`.
+OPERATOR_UNITS: tuple[str, ...] = ()
+
+
+def find_formats(names: str | Iterable[str] | None) -> list[str]:
+    """The named formats, with the layouts that they are repacked to for speed. None is all."""
+    if names is None:
+        return list(FORMATS)
+    wanted = {tensor_type(n.strip()).name for n in (names.split(",") if isinstance(names, str) else names)}
+    if unsupported := wanted - FORMATS.keys():
+        raise RowloomError(f"there are no kernels for {min(unsupported)}; `codegen info` lists the formats")
+    wanted |= {INTERLEAVED_FORM[name].name for name in wanted & INTERLEAVED_FORM.keys()}
+    return [name for name in FORMATS if name in wanted]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The tiles of a build for one target, where they are not the defaults."""
+
+    operators: Tiles | None = None
+    matmul: Mapping[str, MatmulTiles] = field(default_factory=dict)
+
+
+class Contents:
+    def __init__(self, target: Target, platform: Platform, formats: list[str], schedule: Schedule) -> None:
+        self.target, self.platform = target, platform
+        self.units: list[Unit] = []
+        self.tiles = schedule.operators or Tiles()
+        self.matmul_tiles = {
+            n: schedule.matmul.get(n) or default_matmul_tiles(target, FORMATS[n]) for n in formats
+        }
+        self.operator_units = [self._unit(function, self.tiles) for function in OPERATOR_UNITS]
+        self.formats = [self._format(FORMATS[name]) for name in formats]
+        pairs = [(base, name) for name in formats if (base := tensor_type(name).base) in formats]
+        self.repackers = [self._repacker(*way) for pair in pairs for way in (pair, pair[::-1])]
+
+    def operators(self) -> dict[str, str]:
+        """The C parameters of each operator. Like `table`, it needs the units compiled."""
+        return {
+            name: parameters for unit in self.operator_units for name, parameters in unit.signatures.items()
+        }
+
+    def table(self) -> dict[str, Any]:
+        members = {
+            "name": f'"{self.target.name}"',
+            "lanes": self.target.lanes,
+            "tiles": asdict(self.tiles),
+            "format_count": len(self.formats),
+            **{name: unit.symbol(name) for unit in self.operator_units for name in unit.signatures},
+        }
+        features = self.target.features
+        return {
+            "features": features,
+            "formats": self.formats,
+            "repackers": self.repackers,
+            "members": members,
+        }
+
+    def _unit(self, function: str, *arguments: Any) -> Unit:
+        self.units.append(Unit(self.target.name, self.platform, function, arguments))
+        return self.units[-1]
+
+    def _kernel(self, module: str, name: str, *arguments: Any) -> str:
+        return self._unit(f"{module}:{name}_kernel", *arguments).symbol(name)
+
+    def _repacker(self, source: Any, result: Any) -> dict[str, Any]:
+        run = self._kernel("decode.repack", "repack", source, result)
+        return {"from": tensor_type(source).id, "to": tensor_type(result).id, "run": run}
+
+    def _recipe(self, recipe: Recipe, zero: int, longest_run: int) -> dict[str, Any]:
+        facts = {
+            name: getattr(recipe, name) for name in ("run", "steps", "weight_extras", "activation_extras")
+        }
+        prepare = self._kernel("matmul.activations", "prepare", recipe.activations)
+        return {
+            **facts,
+            "zero": zero,
+            "longest_run": longest_run if recipe.long else recipe.run,
+            "prepare": prepare,
+        }
+
+    def _format(self, format: Format) -> dict[str, Any]:
+        target, name, kind, tiles = (
+            self.target,
+            format.name,
+            tensor_type(format.name),
+            self.matmul_tiles[format.name],
+        )
+        exact, panel = exact_recipe(target, format), panel_recipe(target, format, tiles.rounded)
+        zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
+        faster = kind if tiles.keep_layout else INTERLEAVED_FORM.get(name, kind)
+        low, high = format.code_range if exact.integer else (0, 0)
+        widths = stream_widths(target, format)
+        streams = {n: self._kernel("matmul.streaming", "stream", name, n, 1) for n in widths}
+        sizes = ("interleave", "block_columns", "block_bytes", "header_bytes")
+        return {
+            "id": kind.id,
+            "info": {"name": f'"{name}"', **{size: getattr(kind, size) for size in sizes}},
+            "block_columns": format.columns,
+            "block_bytes": format.block_bytes,
+            "row_tile": target.row_tile(format.rows),
+            "faster_layout": faster.id,
+            "lowest_code": low,
+            "highest_code": high,
+            "exact": self._recipe(exact, zero, coarsest),
+            "panel": self._recipe(panel, zero if panel == exact else 128 * bool(panel.largest), coarsest),
+            "decode": self._kernel("matmul.streaming", "decode", name),
+            "expand": self._kernel("matmul.panels", "expand", exact),
+            "round": self._kernel("matmul.panels", "round", exact, panel) if panel != exact else 0,
+            "stream": [
+                {"multiply": streams[width], "tokens": width}
+                for tokens in range(widths[-1] + 1)
+                for width in [min(n for n in widths if n >= tokens)]
+            ],
+            "stream_wide": self._kernel("matmul.streaming", "stream", name, 1, tiles.streams),
+            "stream_tokens": widths[-1],
+            "multiply": [
+                tokens and self._kernel("matmul.panels", "multiply", panel, tokens, tiles.tile_vectors)
+                for tokens in range(tiles.tile_tokens + 1)
+            ],
+            "panel_fetch_lines": panel.panel_fetch_lines(tiles.tile_vectors * target.lanes),
+            "tiles": asdict(tiles),
+        }

@@ -1,0 +1,103 @@
+"""Platforms to build for, and which targets this machine runs."""
+
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from rowloom.runtime.errors import RowloomError
+from rowloom.schedules.targets import TARGETS, Target
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str
+    architecture: str
+    llvm_triple: str
+    zig_triple: str
+    suffix: str = ".so"
+
+
+PLATFORMS = {
+    item.name: item
+    for item in (
+        Platform("linux-x86_64", "x86_64", "x86_64-unknown-linux-gnu", "x86_64-linux-gnu.2.17"),
+        Platform("linux-arm64", "aarch64", "aarch64-unknown-linux-gnu", "aarch64-linux-gnu.2.17"),
+        Platform("macos-arm64", "aarch64", "arm64-apple-macosx11.0.0", "aarch64-macos.11.0", ".dylib"),
+    )
+}
+
+# Where the operating systems' names for a feature differ from LLVM's.
+_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "asimddp": "dotprod"}
+
+
+def host_platform() -> Platform:
+    machine = platform.machine().replace("aarch64", "arm64")
+    name = f"{sys.platform.replace('darwin', 'macos')}-{machine}"
+    if name not in PLATFORMS:
+        raise RowloomError(
+            f"{name} is not supported; build for one of {', '.join(PLATFORMS)} with --platform"
+        )
+    return PLATFORMS[name]
+
+
+@cache
+def cpu_description() -> dict[str, str]:
+    """The operating system's account of the first CPU."""
+    if sys.platform == "darwin":
+        text = subprocess.run(
+            ["/usr/sbin/sysctl", "hw", "machdep.cpu"], capture_output=True, text=True
+        ).stdout
+    else:
+        with Path("/proc/cpuinfo").open() as lines:
+            text = "".join(iter(lambda: next(lines, "\n"), "\n"))
+    return {
+        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())
+    }
+
+
+def cpu_features() -> set[str]:
+    """By LLVM's names. The operating system lists only those whose registers it saves."""
+    facts = cpu_description()
+    listed = (facts.get("flags") or facts.get("Features", "")).replace("_", "").split()
+    listed += [
+        key.split("FEAT_")[1].lower() for key, value in facts.items() if "FEAT_" in key and value == "1"
+    ]
+    return {_LLVM_NAMES.get(name, name) for name in listed}
+
+
+def runs_here(target: Target) -> bool:
+    return target.architecture in (None, host_platform().architecture) and cpu_features().issuperset(
+        target.features
+    )
+
+
+def find_targets(names: str | Sequence[str]) -> list[Target]:
+    """Targets by name, in any case, the best first. `native` is the best that this machine runs."""
+    wanted = {name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names)}
+    if unknown := wanted - {"native", *TARGETS} or not wanted and {""}:
+        raise RowloomError(f"unknown target {min(unknown)!r}; choose from native, {', '.join(TARGETS)}")
+    if "native" in wanted:
+        wanted.add(next(name for name, target in TARGETS.items() if runs_here(target)))
+    return [target for name, target in TARGETS.items() if name in wanted]
+
+
+def find_platform(name: str | None, targets: Sequence[Target]) -> Platform:
+    """The named platform. By default this machine's, or Linux for another architecture's targets."""
+    architectures = {target.architecture for target in targets} - {None}
+    if len(architectures) > 1:
+        raise RowloomError("one library cannot hold both x86 and Arm targets; build them one after the other")
+    if name is None:
+        return next(p for p in (host_platform(), *PLATFORMS.values()) if architectures <= {p.architecture})
+    found = PLATFORMS.get(name.lower().replace("aarch64", "arm64").replace("x86-64", "x86_64"))
+    if not found:
+        raise RowloomError(f"unknown platform {name!r}; choose from {', '.join(PLATFORMS)}")
+    if not architectures <= {found.architecture}:
+        suitable = [t.name for t in TARGETS.values() if t.architecture in (None, found.architecture)]
+        raise RowloomError(
+            f"{found.name} cannot run {targets[0].name}; choose --target from {', '.join(suitable)}"
+        )
+    return found

@@ -1,0 +1,47 @@
+"""A child process that compiles the units sent to it, and answers each with a line."""
+
+import gc
+import json
+import pickle
+import pkgutil
+import sys
+import tempfile
+from pathlib import Path
+
+from rowloom.codegen.library.units import Unit
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.lowering import Kernel, Stage, compile_kernels
+from rowloom.schedules.targets import TARGETS
+
+
+def generate(unit: Unit) -> list[Kernel]:
+    arguments = [FORMATS[argument] if isinstance(argument, str) else argument for argument in unit.arguments]
+    made = pkgutil.resolve_name(f"rowloom.schedules.{unit.function}")(TARGETS[unit.target], *arguments)
+    return [made] if isinstance(made, Kernel) else list(made)
+
+
+def compile_unit(unit: Unit, stem: Path, listings: bool) -> None:
+    kernels = generate(unit)
+    options = TARGETS[unit.target].llvm_options(unit.platform.llvm_triple)
+    module = compile_kernels({unit.symbol(kernel.name): kernel for kernel in kernels}, options)
+    texts = {".json": json.dumps({kernel.name: kernel.parameters for kernel in kernels})}
+    if listings:
+        stages = [stage for kernel in kernels for stage in kernel.stages if isinstance(stage, Stage)]
+        texts[".tir"] = "\n\n".join(stage.function.script() for stage in stages)
+        texts |= {".ll": module.inspect_source("ll"), ".s": module.inspect_source("s")}
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    # Files appear whole, and the one that others look for comes last.
+    with tempfile.TemporaryDirectory(dir=stem.parent) as folder:
+        draft = Path(folder, "draft.o")
+        module.write_to_file(str(draft))
+        draft.replace(stem.with_suffix(".o"))
+        for suffix, text in texts.items():
+            draft.write_text(text)
+            draft.replace(stem.with_suffix(suffix))
+
+
+if __name__ == "__main__":
+    gc.freeze()  # or every collection walks all of TVM's modules
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        compile_unit(*pickle.load(sys.stdin.buffer))
+        print(flush=True)

@@ -1,0 +1,61 @@
+"""Stored weights as tensors that exist in no memory.
+
+Tensor expressions read `codes`, `scales` and `biases` as if a matrix had been decoded. Once the schedule has
+made every index but the block's a constant, each load becomes the code that decodes that vector.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from rowloom.schedules.decode.decoder import Decoder
+from rowloom.schedules.decode.moves import Mover
+from rowloom.schedules.decode.windows import BlockMemory, addresses
+from rowloom.schedules.formats import Format
+from rowloom.schedules.lowering import Parameters
+from rowloom.schedules.recipes import Recipe, zero_code
+from rowloom.schedules.targets import Target
+from rowloom.schedules.vectors import Expr, Statements
+
+# Of a kernel that reads stored weights: the first group's header and blocks, and the groups from there on.
+PARAMETERS = "const void *header, const void *stored, int64_t stride, int32_t groups"
+
+
+def decoding(target: Target, format: Format, recipe: Recipe) -> Callable[[Any, Parameters], Any]:
+    """A `Stage.expand` for codes[block, run, 0, vector, step, lane] and scales[block, run, vector, lane]."""
+
+    def expand(body: Any, given: Parameters) -> Any:
+        code = Statements()
+        memories: list[BlockMemory] = []
+
+        @cache
+        def decoder(vector: int) -> Decoder:
+            return Decoder(Mover(memories[0], vector, target.primitives), zero_code(target, format))
+
+        def decode(load: Any) -> Expr:
+            name = load.source.name
+            if name not in ("codes", "scales", "biases"):
+                return load
+            block, run, *rest = load.indices
+            if not memories:
+                pointers = [given["stored"], given["header"]]
+                buffers, address = addresses(
+                    format, code.let, pointers, given["stride"], given["groups"], block
+                )
+                code.pending += buffers
+                memories.append(BlockMemory(format, target.lanes, code.let, address))
+            column = int(run) * recipe.run
+            if name == "codes":
+                return decoder(int(rest[1])).word(recipe.element, column + int(rest[2]) * recipe.depth)
+            formula = format.scheme.scale if name == "scales" else format.scheme.bias
+            assert formula
+            return decoder(int(rest[0])).evaluate(formula, column)
+
+        return tvm_ffi.structural_map(
+            body, [(ir.TensorLoad, decode), ((tirx.Bind, tirx.BufferStore), code.take)]
+        )
+
+    return expand

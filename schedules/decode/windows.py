@@ -1,0 +1,197 @@
+"""Moving between stored bytes and words: vectors that hold up to four bytes of each row."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tvm import tirx
+
+from rowloom.schedules.formats import Format
+from rowloom.schedules.vectors import Expr, Let, concatenate, lanes_of, shuffle, view_as
+
+Word = tuple[int, ...]  # byte offsets in a block, for row 0
+SEGMENT = 16  # bytes within which every target shuffles cheaply
+
+
+@dataclass(frozen=True)
+class Window:
+    """Consecutive bytes of a block, which hold some words of all its rows."""
+
+    start: int
+    size: int
+    words: tuple[Word, ...]
+    row_step: int = 0
+
+    @property
+    def transposed(self) -> bool:
+        """Whether it belongs to a single row, and is turned into words together with other rows'."""
+        return not self.row_step and self.size == SEGMENT
+
+
+@cache
+def windows_of(format: Format) -> dict[int, tuple[Window, Word]]:
+    """For each byte of row 0 that the format uses, the window and the word to read it from."""
+    used = {
+        stored // 8
+        for quantity in format.places
+        for column in range(format.columns)
+        for bit in format.locate(quantity, column).bits
+        for stored in bit
+    }
+    found: dict[int, tuple[Window, Word]] = {}
+    for field in format.fields.values():
+        wanted = sorted(used.intersection(field.offsets))
+        if format.rows == 1 and field.offset >= 0:
+            windows = _segments(wanted, format.block_bytes) if not found.keys() >= set(wanted) else []
+        else:
+            windows = _spans(wanted, format.rows, _row_step(format, wanted))
+        # A small field may ride along in its neighbour's segment. A large one needs aligned words.
+        riders = {byte for other in format.fields.values() if other.size < SEGMENT for byte in other.offsets}
+        for window in windows:
+            for word in window.words:
+                found |= {b: (window, word) for b in word if b in wanted or (b in riders and b not in found)}
+    return found
+
+
+def _segments(wanted: Sequence[int], block_bytes: int) -> list[Window]:
+    starts = [min(start, block_bytes - SEGMENT) for start in wanted[::SEGMENT]]
+    return [
+        Window(s, SEGMENT, tuple(tuple(range(w, w + 4)) for w in range(s, s + SEGMENT, 4))) for s in starts
+    ]
+
+
+def _spans(wanted: Sequence[int], rows: int, row_step: int) -> list[Window]:
+    windows: list[Window] = []
+    for first in range(0, len(wanted), 4):
+        word = tuple(wanted[first : first + 4])
+        start, words = word[0], (word,)
+        if windows and start < windows[-1].start + windows[-1].size:
+            start, words = windows[-1].start, (*windows.pop().words, word)  # type: ignore[assignment]
+        windows.append(Window(start, word[-1] + 1 + (rows - 1) * row_step - start, words, row_step))
+    return windows
+
+
+def _row_step(format: Format, wanted: Sequence[int]) -> int:
+    """How far row 1's bytes of a field lie from row 0's."""
+    steps = {
+        (min(second) - min(first)) // 8
+        for quantity in format.places
+        if format.rows > 1
+        for first, second in zip(*(format.locate(quantity, 0, row).bits for row in (0, 1)), strict=True)
+        if first and min(first) // 8 in wanted
+    }
+    return steps.pop() if steps else 0
+
+
+def transpose(let: Let, vectors: Sequence[Expr]) -> list[Expr]:
+    """Transpose the 4 x 4 words in each 16-byte segment of four vectors."""
+    lanes = lanes_of(vectors[0])
+
+    def mix(first: Expr, second: Expr, picks: Sequence[int]) -> Expr:
+        indices = [base + pick % 4 + pick // 4 * lanes for base in range(0, lanes, 4) for pick in picks]
+        return let(shuffle([first, second], indices))
+
+    low, high = ([mix(*vectors[i : i + 2], picks) for i in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7)))
+    return [mix(*pair, picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]  # type: ignore[call-arg,arg-type]
+
+
+class BlockMemory:
+    """One block of each of some consecutive groups of rows.
+
+    `address(group, in_header)` gives a byte buffer and the index of the block's first byte in it, or of the
+    byte after the group's header.
+    """
+
+    def __init__(
+        self, format: Format, lanes: int, let: Let, address: Callable[[int, bool], tuple[Any, Expr]]
+    ):
+        self.format, self.lanes, self.let = format, lanes, let
+        self.address = cache(address)
+        self.word = cache(self._word)
+        self._loaded = cache(self._load)
+        self._transposed = cache(self._transpose)
+
+    def _place(self, window: Window, group: int) -> tuple[Any, Expr]:
+        buffer, block = self.address(group, window.start < 0)
+        first = block + window.start
+        return buffer, tirx.Ramp(first, tirx.const(1, "int64"), window.size)
+
+    def _load(self, window: Window, groups: range) -> Expr:
+        places = (self._place(window, group) for group in groups)
+        return self.let(concatenate([buffer[index] for buffer, index in places]))
+
+    def _transpose(self, window: Window, vector: int) -> list[Expr]:
+        rows = range(vector * self.lanes, (vector + 1) * self.lanes)
+        return transpose(
+            self.let, [self.let(view_as("int32", self._loaded(window, rows[i::4]))) for i in range(4)]
+        )
+
+    def bytes_of_rows(self, window: Window, offsets: Sequence[int], vector: int) -> Expr:
+        """The bytes at row 0's `offsets`, for one row after another. Not for a transposed window."""
+        size, first = self.format.rows, vector * self.lanes
+        groups = range(first // size, (first + self.lanes - 1) // size + 1)
+        picks = [
+            (row // size - groups.start) * window.size + offset - window.start + row % size * window.row_step
+            for row in range(first, first + self.lanes)
+            for offset in offsets
+        ]
+        loaded = self._loaded(window, groups)
+        if picks == list(range(lanes_of(loaded))):
+            return loaded
+        return shuffle([loaded] * -(-len(picks) // lanes_of(loaded)), picks)  # a shuffle cannot add lanes
+
+    def _word(self, window: Window, word: Word, vector: int) -> Expr:
+        if window.transposed:
+            return self._transposed(window, vector)[window.words.index(word)]
+        return self.let(view_as("int32", self.bytes_of_rows(window, (word * 4)[:4], vector)))
+
+    def stores(self, window: Window, vectors: Sequence[Sequence[Expr]]) -> Iterator[Any]:
+        """Write a window, given its words for each vector of rows."""
+        rows = self.format.rows
+        if window.transposed:
+            turned = [transpose(self.let, words) for words in vectors]
+        else:
+            joined = self.let(concatenate([view_as("uint8", word) for words in vectors for word in words]))
+        for group in range(len(vectors) * self.lanes // rows):
+            if window.transposed:
+                vector, lane = divmod(group, self.lanes)
+                value = view_as(
+                    "uint8", shuffle([turned[vector][lane % 4]], range(lane & -4, (lane & -4) + 4))
+                )
+            else:
+                sources = {
+                    offset + row * window.row_step: 4
+                    * ((vector * len(window.words) + index) * self.lanes + lane)
+                    + j
+                    for row in range(rows)
+                    for vector, lane in [divmod(group * rows + row, self.lanes)]
+                    for index, word in enumerate(window.words)
+                    for j, offset in enumerate(word)
+                }
+                value = shuffle([joined], [sources[offset] for offset in sorted(sources)])
+            buffer, index = self._place(window, group)
+            yield tirx.BufferStore(buffer, value, [index])
+
+
+def addresses(
+    format: Format, let: Let, pointers: Sequence[Expr], stride: Expr, groups: Expr, block: Expr
+) -> Any:
+    """An `address` for `BlockMemory`, from pointers to the first group's blocks and to its header.
+
+    Groups past the last of `groups` repeat it, so that no byte outside a matrix is touched.
+    """
+    buffers = [
+        tirx.decl_buffer((tirx.const(1 << 62, "int64"),), "uint8", data_alignment=1, layout=None)
+        for _ in pointers
+    ]
+    declarations = [
+        tirx.DeclBuffer(buffer, data=data) for buffer, data in zip(buffers, pointers, strict=True)
+    ]
+
+    def address(group: int, in_header: bool) -> tuple[Any, Expr]:
+        start = tirx.min(groups - 1, group).astype("int64") * stride if group else tirx.const(0, "int64")
+        within = format.header_bytes if in_header else block.astype("int64") * format.block_bytes
+        return buffers[in_header], let(start + within)
+
+    return declarations, address

@@ -1,0 +1,121 @@
+"""The kernels that read a decoded panel, whatever format it came from."""
+
+from dataclasses import replace
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from rowloom.schedules.intrinsics import in_registers
+from rowloom.schedules.lowering import Kernel, Stage, View
+from rowloom.schedules.matmul.product import Shape, panel_views, scheduled_product, weight_tensors
+from rowloom.schedules.matmul.streaming import PRODUCT_PARAMETERS
+from rowloom.schedules.recipes import Recipe
+from rowloom.schedules.targets import Target
+from rowloom.schedules.vectors import Expr, convert, nearest_integer, shift_right, view_as
+
+EVEN_BYTES = 0x00FF00FF
+SIGN_BITS = -0x7F7F7F80
+
+
+def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int) -> Kernel:
+    """For many tokens: one register tile over a panel."""
+    shape = Shape.of(recipe)
+    lines = recipe.panel_fetch_lines(vectors * target.lanes)
+    centred = recipe.largest is None or recipe.biased
+    stage = scheduled_product(
+        target, recipe, shape, tokens, vectors, centred=centred, lines=lines, unroll=False
+    )
+    stage = replace(stage, views={**stage.views, **panel_views(recipe, shape, target.lanes, "panel")})
+    parameters = f"const void *panel, int32_t panel_stride, int32_t chunks, {PRODUCT_PARAMETERS}"
+    return Kernel("multiply", parameters, [stage], aliased=True)
+
+
+def round_kernel(target: Target, exact: Recipe, rounded: Recipe) -> Kernel:
+    """Rounds one vector of rows to bytes, with one scale for `chunks` units of columns.
+
+    Codes lie in [low, high] once `zero` is taken from them.
+    """
+    lanes, per_unit = target.lanes, rounded.run // exact.run
+    blocks, chunks, zero, low, high = map(te.var, ("blocks", "chunks", "zero", "low", "high"))
+    codes, scales, *biases = weight_tensors(exact, Shape(blocks, chunks * per_unit, 1), 1, lanes, "exact_")
+    run = te.reduce_axis((0, chunks * per_unit))
+
+    def bias(b: Expr, r: Expr, lane: Expr) -> Expr:
+        return biases[0][b, r, 0, lane] if biases else 0.0
+
+    def needed_scale(b: Expr, _: Expr, __: Expr, lane: Expr) -> Expr:
+        ends = [
+            scales[b, run, 0, lane] * convert("float32", code) + bias(b, run, lane) for code in (low, high)
+        ]
+        needed = te.max(te.max(*ends) * (1 / 127), te.min(*ends) * (-1 / 128))
+        # As integers, so that a NaN wins.
+        return te.max(view_as("int32", needed) & 0x7FFFFFFF, axis=run)
+
+    def rounded_word(b: Expr, _: Expr, chunk: Expr, __: Expr, step: Expr, lane: Expr) -> Expr:
+        """Two codes at a time, each in 16 bits with 8 of them after the point."""
+        r = chunk * per_unit + step // exact.steps
+        scale = view_as("float32", new_scales[b, 0, 0, lane])
+        inverse = tirx.Select(scale > 1e-35, 256.0 / scale, tirx.const(0, "float32"))
+        factor = nearest_integer(scales[b, r, 0, lane] * inverse)
+        word, origin = codes[b, r, 0, 0, step % exact.steps, lane], zero
+        if exact.largest is None:
+            word, origin = word ^ SIGN_BITS, 128
+        offset = (nearest_integer(bias(b, r, lane) * inverse) if biases else 0) + 0x8080 - origin * factor
+        even, odd = (
+            view_as(
+                "int32", view_as("uint32", half & EVEN_BYTES) * view_as("uint32", factor) + _twice(offset)
+            )
+            for half in (word, word >> 8)
+        )
+        unsigned = (shift_right(even, 8) & EVEN_BYTES) | (odd & ~EVEN_BYTES)
+        return unsigned if rounded.largest else unsigned ^ SIGN_BITS
+
+    new_scales = te.compute((blocks, 1, 1, lanes), needed_scale, "scales")
+    words = te.compute((blocks, 1, chunks, 1, rounded.steps, lanes), rounded_word, "codes")
+    sch = s_tir.Schedule(te.create_prim_func([codes, scales, *biases, new_scales, words, zero, low, high]))
+    peak = sch.get_sblock("scales")
+    in_registers(sch, sch.get_loops("codes")[3:])
+    lane, reduced = sch.get_loops(peak)[-2:]
+    sch.reorder(reduced, lane)
+    sch.vectorize(lane)
+    sch.decompose_reduction(peak, reduced)
+    views = {
+        **panel_views(exact, Shape(blocks, chunks * per_unit, 1), lanes, "exact", "exact_"),
+        **panel_views(rounded, Shape(blocks, 1, chunks), lanes, "panel"),
+    }
+    parameters = (
+        "const void *exact, void *panel, int32_t panel_stride, int32_t blocks, int32_t chunks, "
+        "int32_t zero, int32_t low, int32_t high"
+    )
+    return Kernel("round", parameters, [Stage(sch.mod["main"], views)], aliased=True)
+
+
+def _twice(half: Expr) -> Expr:
+    return view_as("uint32", half) * tirx.const(0x10001, "uint32")
+
+
+def expand_kernel(target: Target, recipe: Recipe) -> Kernel:
+    """Writes one row of a panel as floats. `panel` points at the row's first word."""
+    shape, zero = Shape.of(recipe), te.var("zero")
+    codes, *extras = weight_tensors(recipe, shape, 1, 1)
+
+    def weight(b: Expr, step: Expr, j: Expr) -> Any:
+        word = codes[b, 0, 0, 0, step, 0]
+        if not recipe.integer:
+            return word if recipe.element == "f32" else view_as("float32", (word >> 16 * j) << 16)
+        byte = (word << 24 - 8 * j) >> 24
+        value = extras[0][b, 0, 0, 0] * convert(
+            "float32", byte if recipe.largest is None else (byte & 255) - zero
+        )
+        return value + extras[1][b, 0, 0, 0] if recipe.biased else value
+
+    sch = s_tir.Schedule(
+        te.create_prim_func(
+            [codes, *extras, zero, te.compute((shape.blocks, recipe.steps, recipe.depth), weight, "y")]
+        )
+    )
+    in_registers(sch, sch.get_loops("y")[1:])
+    stage = Stage(sch.mod["main"], {**panel_views(recipe, shape, target.lanes, "panel"), "y": View("y")})
+    return Kernel(
+        "expand", "const void *panel, int32_t panel_stride, float *y, int32_t blocks, int32_t zero", [stage]
+    )

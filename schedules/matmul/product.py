@@ -1,0 +1,174 @@
+"""The one tensor expression for a tile of a matrix product, and its schedule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import s_tir, te, tirx
+
+from rowloom.schedules.dots import Dot, tile_intrinsic
+from rowloom.schedules.intrinsics import in_registers, separate_start, sum_from
+from rowloom.schedules.lowering import Stage, View
+from rowloom.schedules.recipes import Recipe
+from rowloom.schedules.targets import Target
+from rowloom.schedules.vectors import Expr, convert
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Columns are `blocks` of `runs`, each of `chunks` that share a scale. Only `runs` must be a constant."""
+
+    blocks: Expr
+    runs: int
+    chunks: Expr
+
+    @classmethod
+    def of(cls, recipe: Recipe, runs: int = 1) -> "Shape":
+        return cls(te.var("blocks"), runs, te.var("chunks") if recipe.long else 1)
+
+
+def weight_tensors(recipe: Recipe, shape: Shape, vectors: int, lanes: int, prefix: str = "") -> list[Any]:
+    """Codes, then scales and biases if the recipe has them."""
+    word = Dot(recipe.element).word
+    outer = (shape.blocks, shape.runs)
+    codes = te.placeholder((*outer, shape.chunks, vectors, recipe.steps, lanes), word, f"{prefix}codes")
+    names = ("scales", "biases")[: recipe.weight_extras]
+    return [codes, *(te.placeholder((*outer, vectors, lanes), "float32", prefix + name) for name in names)]
+
+
+def panel_views(recipe: Recipe, shape: Shape, lanes: int, pointer: str, prefix: str = "") -> dict[str, View]:
+    """A panel keeps each vector of rows apart, `panel_stride` words from the last, with one run after another."""
+    chunk, apart = recipe.steps * lanes, te.var("panel_stride")
+    codes = shape.chunks * chunk
+    run = codes + recipe.weight_extras * lanes
+    outer = (shape.runs * run, run)
+    return {
+        f"{prefix}codes": View(pointer, 0, (*outer, chunk, apart, lanes, 1)),
+        f"{prefix}scales": View(pointer, codes, (*outer, apart, 1)),
+        f"{prefix}biases": View(pointer, codes + lanes, (*outer, apart, 1)),
+    }
+
+
+def activation_views(recipe: Recipe, shape: Shape, tokens: Expr) -> dict[str, View]:
+    """A tile of tokens keeps one run after another: every token's words, then every token's extras."""
+    words = shape.chunks * tokens * recipe.steps
+    run = words + recipe.activation_extras * tokens
+    outer = (shape.runs * run, run)
+    extras = ("activation_scales", "activation_starts", "activation_totals")
+    return {
+        "activation_words": View("activations", 0, (*outer, tokens * recipe.steps, recipe.steps, 1)),
+        **{name: View("activations", words + i * tokens, (*outer, 1)) for i, name in enumerate(extras)},
+    }
+
+
+def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes: int, centred: bool) -> Any:
+    """sums[token, vector, lane] += weights times activations. Codes that are `centred` have no zero code."""
+    dot, tile, outer = (
+        Dot(recipe.element, recipe.largest),
+        (tokens, vectors, lanes),
+        (shape.blocks, shape.runs),
+    )
+    weights = weight_tensors(recipe, shape, vectors, lanes)
+    words = te.placeholder((*outer, shape.chunks, tokens, recipe.steps), dot.word, "activation_words")
+    before = te.placeholder(tile, "float32", "before")
+    block, run, chunk, step, item = (
+        te.reduce_axis((0, extent), name)
+        for name, extent in zip("brcsj", (*outer, shape.chunks, recipe.steps, recipe.depth), strict=True)
+    )
+
+    def term(b: Expr, r: Expr, m: Expr, v: Expr, lane: Expr) -> Expr:
+        return dot.product(weights[0][b, r, chunk, v, step, lane], words[b, r, chunk, m, step], item)
+
+    if not recipe.integer:
+        axes = (block, run, chunk, step, item)
+        sums = te.compute(
+            tile, lambda m, v, i: sum_from(before[m, v, i], term(block, run, m, v, i), axes), "sums"
+        )
+        return te.create_prim_func([*weights, words, before, sums])
+
+    scales, starts, totals = (
+        te.placeholder((*outer, tokens), dtype, f"activation_{name}")
+        for name, dtype in (("scales", "float32"), ("starts", "int32"), ("totals", "float32"))
+    )
+
+    def integer_sum(b: Expr, r: Expr, m: Expr, v: Expr, lane: Expr) -> Expr:
+        start = tirx.const(0, "int32") if centred else starts[b, r, m]
+        return sum_from(start, term(b, r, m, v, lane), (chunk, step, item))
+
+    def scaled_sum(m: Expr, v: Expr, lane: Expr) -> Expr:
+        scale = weights[1][block, run, v, lane] * scales[block, run, m]
+        value = convert("float32", dots[block, run, m, v, lane]) * scale
+        if recipe.biased:
+            value += weights[2][block, run, v, lane] * totals[block, run, m]
+        return sum_from(before[m, v, lane], value, (block, run))
+
+    dots = te.compute((*outer, *tile), integer_sum, "dots")
+    return te.create_prim_func(
+        [*weights, words, scales, starts, totals, before, te.compute(tile, scaled_sum, "sums")]
+    )
+
+
+def scheduled_product(
+    target: Target,
+    recipe: Recipe,
+    shape: Shape,
+    tokens: int,
+    vectors: int,
+    *,
+    centred: bool,
+    lines: int,
+    unroll: bool,
+) -> Stage:
+    """Keeps the tile in registers, and fetches `lines` cache lines at `ahead` for each run.
+
+    With `unroll`, every index but the block's is a constant.
+    """
+    sch = s_tir.Schedule(tile_product(recipe, shape, tokens, vectors, target.lanes, centred))
+    sums = sch.get_sblock("sums")
+    if not recipe.integer or (not recipe.long and 2 * tokens * vectors < target.registers):
+        in_registers(sch, sch.get_loops(sch.cache_write(sums, 0, "local")))
+    m, v, lane, block, run, *inner = sch.get_loops(sums)
+    sch.reorder(block, run, m, v, lane)
+    dots = sums
+    if recipe.integer:
+        dots = sch.get_sblock("dots")
+        sch.compute_at(dots, run, preserve_unit_loops=True)
+        sch.set_scope(dots, 0, "local")
+        in_registers(sch, (m, v, lane))
+        m, v, lane, *inner = sch.get_loops(dots)[-6:]
+    chunk, step, item = inner
+    steps = recipe.steps if unroll or recipe.integer else 4
+    step_group, step = sch.split(step, [None, steps])
+    sch.reorder(chunk, step_group, m, v, lane, step, item)
+    if recipe.integer:
+        in_registers(sch, sch.get_loops(separate_start(sch, dots, chunk))[-3:])
+    in_registers(sch, sch.get_loops(separate_start(sch, sums, block))[-3:])
+    sch.tensorize(m, tile_intrinsic(target, Dot(recipe.element, recipe.largest), tokens, vectors, steps))
+    sch.unroll(run)
+
+    position = sch.get(block).loop_var * shape.runs + sch.get(run).loop_var
+    loop = sch.get(chunk if recipe.long else run).loop_var
+    function = _prefetching(
+        sch.mod["main"], loop, position * shape.chunks + loop if recipe.long else position, lines
+    )
+    result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
+    return Stage(function, {"sums": result, "before": result, **activation_views(recipe, shape, tokens)})
+
+
+def _prefetching(function: Any, variable: Expr, position: Expr, lines: int) -> Any:
+    """Each turn of a loop first fetches some lines into the second-level cache, `pace` bytes after the last's."""
+    ahead, pace = te.var("ahead", "int64"), te.var("pace", "int64")
+
+    def fetch(line: int) -> Any:
+        address = tirx.reinterpret("handle", ahead + position.astype("int64") * pace + line * CACHE_LINE)
+        return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
+
+    def prepend(loop: Any) -> Any:
+        if not loop.loop_var.same_as(variable) or not lines:
+            return loop
+        body = tirx.SeqStmt([*map(fetch, range(lines)), loop.body])
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, prepend)))

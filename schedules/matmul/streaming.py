@@ -1,0 +1,54 @@
+"""The kernels that read a format's stored bytes. All others are shared among formats."""
+
+from dataclasses import replace
+from typing import Any
+
+from tvm import s_tir, te
+
+from rowloom.schedules.decode import virtual
+from rowloom.schedules.formats import Format
+from rowloom.schedules.intrinsics import in_registers
+from rowloom.schedules.lowering import Kernel, Stage
+from rowloom.schedules.matmul.product import CACHE_LINE, Shape, panel_views, scheduled_product, weight_tensors
+from rowloom.schedules.recipes import exact_recipe, zero_code
+from rowloom.schedules.targets import Target
+
+PRODUCT_PARAMETERS = (
+    "const void *activations, float *sums, int32_t sums_stride, int32_t blocks, int64_t ahead, int64_t pace"
+)
+
+
+def stream_kernel(target: Target, format: Format, tokens: int, streams: int) -> Kernel:
+    """For few tokens: decodes `streams` row tiles in registers and multiplies them at once."""
+    recipe, rows = exact_recipe(target, format), streams * target.row_tile(format.rows)
+    shape = Shape.of(recipe, format.columns // recipe.run)
+    lines = -(-format.block_bytes * rows // (format.rows * shape.runs * CACHE_LINE))
+    centred = zero_code(target, format) == 0
+    stage = scheduled_product(
+        target, recipe, shape, tokens, rows // target.lanes, centred=centred, lines=lines, unroll=True
+    )
+    stage = replace(stage, expand=virtual.decoding(target, format, recipe))
+    return Kernel("stream", f"{virtual.PARAMETERS}, {PRODUCT_PARAMETERS}", [stage], aliased=True)
+
+
+def decode_kernel(target: Target, format: Format) -> Kernel:
+    """Decodes a row tile into a panel of the format's exact recipe."""
+    recipe = exact_recipe(target, format)
+    shape = Shape.of(recipe, format.columns // recipe.run)
+    stored = weight_tensors(recipe, shape, target.row_tile(format.rows) // target.lanes, target.lanes)
+    copies = [te.compute(t.shape, _reader(t), f"panel_{t.name}") for t in stored]
+    sch = s_tir.Schedule(te.create_prim_func([*stored, *copies]))
+    for copy in copies:
+        in_registers(sch, sch.get_loops(copy.name)[2:])
+    if recipe.integer:
+        sch.merge(*(sch.get_loops(copy.name)[1] for copy in copies))
+    sch.unroll(sch.get_loops(copies[0].name)[1])
+    views = panel_views(recipe, shape, target.lanes, "panel", "panel_")
+    stage = Stage(sch.mod["main"], views, virtual.decoding(target, format, recipe))
+    return Kernel(
+        "decode", f"{virtual.PARAMETERS}, void *panel, int32_t panel_stride, int32_t blocks", [stage]
+    )
+
+
+def _reader(tensor: Any) -> Any:
+    return lambda *at: tensor[at]

@@ -1,0 +1,91 @@
+"""How a format's products are computed on a target. Formats with the same recipe share kernels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rowloom.schedules.formats import UNIT, Format
+from rowloom.schedules.targets import Target
+
+ACTIVATION_LIMIT = 127
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Decoded weights: for each run of columns, words of codes, then a scale and perhaps a bias.
+
+    Activations have the same words, then for integers a scale, the first value of the run's integer sum
+    (which cancels the weights' zero code) and the run's total.
+    """
+
+    element: Literal["int8", "bf16", "f32"]
+    run: int = UNIT
+    largest: int | None = None  # a bound on unsigned codes; None if they are signed
+    biased: bool = False
+    long: bool = False  # a scale serves several runs, as many as the caller says
+
+    @property
+    def integer(self) -> bool:
+        return self.element == "int8"
+
+    @property
+    def depth(self) -> int:
+        """Columns in a word."""
+        return {"int8": 4, "bf16": 2, "f32": 1}[self.element]
+
+    @property
+    def steps(self) -> int:
+        """Words in a run."""
+        return self.run // self.depth
+
+    @property
+    def weight_extras(self) -> int:
+        return self.integer + self.biased
+
+    @property
+    def activation_extras(self) -> int:
+        return 3 * self.integer
+
+    @property
+    def activations(self) -> "Recipe":
+        """The part of the recipe that activations depend on."""
+        return Recipe(self.element, self.run, long=self.long)
+
+    def panel_fetch_lines(self, rows: int) -> int:
+        """Cache lines of the next rows that a panel product fetches per run: a quarter of a run's size."""
+        return max(1, rows * self.steps // 64)
+
+    @property
+    def name(self) -> str:
+        codes = f"u{self.largest}" if self.largest else self.element
+        return f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}"
+
+
+def zero_code(target: Target, format: Format) -> int:
+    """The code that decoding gives a weight of zero, so that codes are unsigned where the target allows."""
+    if not format.scheme.code:
+        return 0
+    low, high = format.code_range
+    return -low if high - low <= target.largest_unsigned_code else 0
+
+
+def exact_recipe(target: Target, format: Format) -> Recipe:
+    """The recipe that keeps every weight's value."""
+    if not format.scheme.code:
+        return Recipe("bf16" if target.has_bf16_dot and format.locate("v", 0).kind == "bf16" else "f32")
+    low, high = format.code_range
+    bounds = (15, 31, 63) * target.narrow_codes_are_faster + (target.largest_unsigned_code,)
+    largest = next((bound for bound in bounds if high - low <= bound), None)
+    return Recipe("int8", format.scale_run, largest, format.scheme.bias is not None)
+
+
+def rounded_recipe(target: Target, format: Format) -> Recipe | None:
+    """The recipe for weights rounded to bytes with fewer scales, if the accuracy rule allows any fewer."""
+    exact = exact_recipe(target, format)
+    if not exact.integer or (format.scheme.coarsest_run == exact.run and not exact.biased):
+        return None
+    return Recipe(
+        "int8",
+        UNIT,
+        255 if target.largest_unsigned_code == 255 else None,
+        long=format.scheme.coarsest_run > UNIT,
+    )

@@ -1,0 +1,66 @@
+"""Libraries that the tests share. Builds are cached, under ROWLOOM_HOME if it is set."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from remote_library import RemoteLibrary, launcher
+from rowloom.codegen import build
+from rowloom.runtime import Kernels
+from rowloom.schedules.targets import TARGETS
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--formats", default=os.environ.get("ROWLOOM_TEST_FORMATS"), help="build only these formats"
+    )
+
+
+@pytest.fixture(scope="session")
+def formats(request):
+    """The formats that shared libraries hold: None for all."""
+    return request.config.getoption("--formats")
+
+
+@pytest.fixture(scope="session")
+def native_build(formats):
+    return build("native", formats)
+
+
+@pytest.fixture(scope="session")
+def kernels(native_build):
+    return Kernels.load(native_build)
+
+
+@pytest.fixture(scope="session")
+def remote(formats):
+    """`remote(target)` is that target's library in a child process, with an empty arena."""
+    running = {}
+
+    def connect(target, formats=formats):
+        if (target, formats) not in running or not running[target, formats].alive:
+            command = launcher(target)
+            running[target, formats] = RemoteLibrary(build(target, formats), target, command)
+        running[target, formats].clear()
+        return running[target, formats]
+
+    yield connect
+    for library in running.values():
+        library.close()
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def library(remote, target):
+    """Each target's library with no weights but F32, for operators."""
+    return remote(target, "F32")
