@@ -10,6 +10,8 @@ from tvm import ir, s_tir, te, tirx
 
 from rowloom.schedules.vectors import Expr, llvm
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -115,3 +117,20 @@ def in_registers(sch: Any, loops: Sequence[Any]) -> None:
     for loop in loops[:-1]:
         sch.unroll(loop)
     sch.vectorize(loops[-1])
+
+
+def prefetching(function: Any, variable: Expr, position: Expr, lines: int) -> Any:
+    """Each turn of a loop first fetches some lines into the L2 cache, `pace` bytes after the last's."""
+    ahead, pace = te.var("ahead", "int64"), te.var("pace", "int64")
+
+    def fetch(line: int) -> Any:
+        address = tirx.reinterpret("handle", ahead + position.astype("int64") * pace + line * CACHE_LINE)
+        return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
+
+    def prepend(loop: Any) -> Any:
+        if not loop.loop_var.same_as(variable) or not lines:
+            return loop
+        body = tirx.SeqStmt([*map(fetch, range(lines)), loop.body])
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, prepend)))

@@ -13,6 +13,19 @@ MOST_TILE_TOKENS = 12
 class Tiles:
     """For the operators that involve no weights. C reads these as `kernels->tiles`."""
 
+    attention_rows: int  # queries in a register tile
+    attention_vectors: int  # its width: a power of two
+    attention_tiles: int  # tiles that go through a page of the cache while it is near
+    attention_page: int  # positions: a multiple of the tile's width, and at most 256, or sums could overflow
+
+
+def default_tiles(target: Target) -> Tiles:
+    # NEON splits each vector of codes in two, and so has fewer registers left for totals.
+    rows, vectors = (4, 4) if target.architecture == "aarch64" else (6, target.registers // 8)
+    return Tiles(
+        attention_rows=rows, attention_vectors=vectors, attention_tiles=48 // rows, attention_page=256
+    )
+
 
 @dataclass(frozen=True)
 class MatmulTiles:

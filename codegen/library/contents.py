@@ -11,10 +11,17 @@ from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.recipes import Recipe, exact_recipe, zero_code
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import MatmulTiles, Tiles, default_matmul_tiles, panel_recipe, stream_widths
+from rowloom.schedules.tiles import (
+    MatmulTiles,
+    Tiles,
+    default_matmul_tiles,
+    default_tiles,
+    panel_recipe,
+    stream_widths,
+)
 
 # Functions of (target, tiles) whose kernels the glue reaches as `kernels->NAME`.
-OPERATOR_UNITS: tuple[str, ...] = ()
+OPERATOR_UNITS: tuple[str, ...] = ("operators:operator_kernels", "attention:attention_kernels")
 
 
 def find_formats(names: str | Iterable[str] | None) -> list[str]:
@@ -40,7 +47,7 @@ class Contents:
     def __init__(self, target: Target, platform: Platform, formats: list[str], schedule: Schedule) -> None:
         self.target, self.platform = target, platform
         self.units: list[Unit] = []
-        self.tiles = schedule.operators or Tiles()
+        self.tiles = schedule.operators or default_tiles(target)
         self.matmul_tiles = {
             n: schedule.matmul.get(n) or default_matmul_tiles(target, FORMATS[n]) for n in formats
         }

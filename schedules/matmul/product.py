@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from rowloom.schedules.dots import Dot, tile_intrinsic
-from rowloom.schedules.intrinsics import in_registers, separate_start, sum_from
+from rowloom.schedules.intrinsics import in_registers, prefetching, separate_start, sum_from
 from rowloom.schedules.lowering import Stage, View
 from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert
-
-CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -150,25 +147,8 @@ def scheduled_product(
 
     position = sch.get(block).loop_var * shape.runs + sch.get(run).loop_var
     loop = sch.get(chunk if recipe.long else run).loop_var
-    function = _prefetching(
+    function = prefetching(
         sch.mod["main"], loop, position * shape.chunks + loop if recipe.long else position, lines
     )
     result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
     return Stage(function, {"sums": result, "before": result, **activation_views(recipe, shape, tokens)})
-
-
-def _prefetching(function: Any, variable: Expr, position: Expr, lines: int) -> Any:
-    """Each turn of a loop first fetches some lines into the second-level cache, `pace` bytes after the last's."""
-    ahead, pace = te.var("ahead", "int64"), te.var("pace", "int64")
-
-    def fetch(line: int) -> Any:
-        address = tirx.reinterpret("handle", ahead + position.astype("int64") * pace + line * CACHE_LINE)
-        return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
-
-    def prepend(loop: Any) -> Any:
-        if not loop.loop_var.same_as(variable) or not lines:
-            return loop
-        body = tirx.SeqStmt([*map(fetch, range(lines)), loop.body])
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
-
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, prepend)))

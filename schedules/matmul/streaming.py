@@ -7,9 +7,9 @@ from tvm import s_tir, te
 
 from rowloom.schedules.decode import virtual
 from rowloom.schedules.formats import Format
-from rowloom.schedules.intrinsics import in_registers
+from rowloom.schedules.intrinsics import CACHE_LINE, in_registers
 from rowloom.schedules.lowering import Kernel, Stage
-from rowloom.schedules.matmul.product import CACHE_LINE, Shape, panel_views, scheduled_product, weight_tensors
+from rowloom.schedules.matmul.product import Shape, panel_views, scheduled_product, weight_tensors
 from rowloom.schedules.recipes import exact_recipe, zero_code
 from rowloom.schedules.targets import Target
 
