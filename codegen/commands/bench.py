@@ -1,5 +1,6 @@
 """`codegen bench`"""
 
+import contextlib
 import itertools
 import os
 from enum import StrEnum
@@ -35,7 +36,7 @@ def bench(
     output: Annotated[Output, Option("--output", "-o", case_sensitive=False)] = Output.MD,
     against: Annotated[
         list[Path] | None,
-        Option("--against", metavar="LLAMA_BENCH", help="Take turns with this peer. May be repeated."),
+        Option("--against", metavar="PEER", help="Take turns with this llama-bench, or libggml for --kernels."),
     ] = None,
     twins: Annotated[
         list[str] | None,
@@ -44,8 +45,20 @@ def bench(
     plot: Annotated[Path | None, Option("--plot", help="Also draw a chart: .png, .svg or .pdf.")] = None,
     target: options.TargetOption = "native",
     no_repack: options.NoRepackOption = False,
+    kernels: Annotated[bool, Option("--kernels", help="Time matrix products alone; -p is their token counts.")] = False,
+    formats: Annotated[str | None, Option(help="With --kernels: formats, with commas. By default, all.")] = None,
 ) -> None:
     """Measure a model's speed in tokens per second, as llama-bench does. A count of 0 skips a test."""
+    if kernels:
+        if specs or twins or plot or lengths or depths or len(against or ()) > 1:
+            raise RowloomError("--kernels takes --formats, -p, -t, -r, -o, --target, --no-repack and one --against")
+        counts = [count for count in _numbers(prompts or ["1,4,16,512"], 0, "-p") if count] or [1]
+        for team in map(thread_count, _numbers(threads, default_threads(), "-t")):
+            _bench_kernels(target, formats, counts, team, repetitions, against, not no_repack, output)
+        return
+    if formats:
+        raise RowloomError("--formats needs --kernels; a model's formats come from its file")
+
     from rowloom.codegen.benchmarks import models, report
     from rowloom.codegen.benchmarks.llama_bench import LlamaBench
     from rowloom.codegen.benchmarks.results import Result, Workload
@@ -90,6 +103,32 @@ def bench(
         report.draw_chart(results, plot)
     if peers and not any(result.peers for result in results):
         raise RowloomError("no peer ran any test; give a file that it reads with --twin, or another peer")
+
+
+def _bench_kernels(
+    target: str,
+    formats: str | None,
+    counts: list[int],
+    threads: int,
+    repetitions: int,
+    against: list[Path] | None,
+    repack: bool,
+    output: Output,
+) -> None:
+    from rowloom.codegen import build
+    from rowloom.codegen.benchmarks import products
+    from rowloom.codegen.benchmarks.ceilings import measure_ceilings
+    from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
+    from rowloom.runtime import Kernels
+    from rowloom.runtime.tensor_types import tensor_type
+    from rowloom.schedules.targets import TARGETS
+
+    with contextlib.closing(GgmlPeer(against[0])) if against else contextlib.nullcontext() as peer:
+        library = Kernels.load(build(target, formats))
+        names = [tensor_type(name.strip()).name for name in formats.split(",")] if formats else library.manifest["formats"]
+        ceilings = measure_ceilings(TARGETS[library.target], threads)
+        speeds = list(products.measure_products(library, names, counts, threads, repetitions, ceilings, peer, repack))
+    print((products.as_json if output is Output.JSON else products.as_table)(speeds, ceilings))
 
 
 def _names(values: list[str] | None) -> list[str]:

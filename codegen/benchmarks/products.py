@@ -1,0 +1,102 @@
+"""The speed of matrix products alone, for each format, on weights that come from memory."""
+
+import json
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from rowloom.codegen.benchmarks.ceilings import Ceilings
+from rowloom.codegen.benchmarks.cold_weights import ColdWeights
+from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
+from rowloom.codegen.progress import track
+from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.tensor import Tensor
+from rowloom.runtime.tensor_types import tensor_type
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.recipes import exact_recipe
+from rowloom.schedules.targets import TARGETS
+
+ROWS = COLS = 4096
+SECONDS_PER_TRY = 0.02
+SETTLING_SECONDS = 0.02  # for one side's threads to stop spinning before the other is timed
+
+
+@dataclass(frozen=True)
+class ProductSpeed:
+    format: str
+    layout: str  # that it ran in
+    tokens: int
+    multiply_adds: float  # a second, as are the next two
+    read_bytes: float
+    peer_multiply_adds: float | None
+    ceiling: str  # the lower of "memory" and the operands' multiply-add rate
+    share: float
+
+
+def time_products(kernels: Kernels, matrices: Sequence[Tensor], x: np.ndarray, threads: int) -> float:
+    """Seconds for each matrix times `x`, activation quantisation included."""
+    start = time.perf_counter()
+    for w in matrices:
+        kernels.matmul(w, x, threads)
+    return (time.perf_counter() - start) / len(matrices)
+
+
+def measure_products(
+    kernels: Kernels,
+    formats: Sequence[str],
+    token_counts: Sequence[int],
+    threads: int,
+    repetitions: int,
+    ceilings: Ceilings,
+    peer: GgmlPeer | None,
+    repack: bool,
+) -> Iterator[ProductSpeed]:
+    """Medians, with our tries and the peer's taking turns."""
+    weights = ColdWeights()
+    for format in track(formats, "Timing products"):
+        size = ROWS * tensor_type(format).row_bytes(COLS)
+        stored = Tensor(np.empty(size, np.uint8), format, ROWS, COLS)
+        layout = kernels.fastest_layout(stored).name if repack else format
+        weights.fill(layout, ROWS, COLS)
+        element = exact_recipe(TARGETS[kernels.target], FORMATS[format]).element
+        for tokens in token_counts:
+            x, work = np.random.default_rng(0).standard_normal((tokens, COLS), np.float32), tokens * ROWS * COLS
+            floors = {"memory": size / ceilings.read_bytes, element: work / ceilings.multiply_adds[element]}
+            ceiling = max(floors, key=floors.__getitem__)
+            count = max(1, round(SECONDS_PER_TRY / floors[ceiling] / 2))
+            ours, theirs = [], []
+            for _ in range(1 + repetitions):  # the first only warms up
+                ours.append(time_products(kernels, weights.take(count), x, threads))
+                if peer and None not in theirs:
+                    time.sleep(SETTLING_SECONDS)
+                    theirs.append(peer.seconds(format, ROWS, COLS, tokens, threads, count))
+                    time.sleep(SETTLING_SECONDS)
+            seconds, others = statistics.median(ours[1:]), [each for each in theirs[1:] if each]
+            peer_rate = work * count / statistics.median(others) if others else None
+            yield ProductSpeed(
+                format, layout, tokens, work / seconds, size / seconds, peer_rate, ceiling, floors[ceiling] / seconds
+            )
+
+
+def as_json(speeds: Sequence[ProductSpeed], ceilings: Ceilings) -> str:
+    return json.dumps({"ceilings": asdict(ceilings), "products": list(map(asdict, speeds))}, indent=2)
+
+
+def as_table(speeds: Sequence[ProductSpeed], ceilings: Ceilings) -> str:
+    def cell(speed: ProductSpeed) -> str:
+        text = f"{speed.multiply_adds / 1e9:.0f} ({speed.share:.0%} {speed.ceiling})"
+        return text + (f" {speed.multiply_adds / speed.peer_multiply_adds:.2f}x" if speed.peer_multiply_adds else "")
+
+    counts = list(dict.fromkeys(speed.tokens for speed in speeds))
+    rows = [["format", "run as", *(f"{count} token{'s' * (count > 1)}" for count in counts)]]
+    for first in range(0, len(speeds), len(counts)):
+        rows.append([speeds[first].format, speeds[first].layout, *map(cell, speeds[first : first + len(counts)])])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    rates = ", ".join(f"{element} {rate / 1e9:.0f}" for element, rate in ceilings.multiply_adds.items())
+    legend = f"G multiply-adds/s on {ROWS} x {COLS} (share of the lower ceiling), and the ratio to the peer if any."
+    return "\n".join([*lines, "", legend, f"Ceilings: {rates} G/s; memory {ceilings.read_bytes / 1e9:.1f} GB/s."])
