@@ -26,10 +26,14 @@ def load_model(
     # A model that cannot run is refused before the wait for its kernels.
     architecture_of(file)
     Hyperparameters(file, context)
-    kernels = Kernels.load(build(target, sorted({tensor.type.name for tensor in file.tensors.values()})))
+    kernels = Kernels.load(build(target, formats_in(file)))
 
     slow = repack and sum(tensor.data.size for tensor in file.tensors.values()) > SLOW_LOAD_BYTES
     with (
         progress.bar("Loading the weights", 1) if slow else contextlib.nullcontext(lambda _: None) as advance
     ):
         return Model.load(file, kernels, threads, context, repack, progress=advance)
+
+
+def formats_in(file: GgufFile) -> list[str]:
+    return sorted({tensor.type.name for tensor in file.tensors.values()})

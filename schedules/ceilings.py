@@ -30,7 +30,11 @@ def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, l
     sch.reorder(repeat, run, m, v, lane, step, item)
     in_registers(sch, sch.get_loops(separate_start(sch, block, repeat)))
     sch.tensorize(m, tile_intrinsic(target, dot, tokens, vectors, STEPS))
-    return Kernel("peak", "const void *weights, const void *words, void *totals, int32_t repeats", [Stage(sch.mod["main"])])
+    return Kernel(
+        "peak",
+        "const void *weights, const void *words, void *totals, int32_t repeats",
+        [Stage(sch.mod["main"])],
+    )
 
 
 def read_kernel(target: Target, streams: int) -> Kernel:

@@ -40,7 +40,9 @@ def measure_ceilings(target: Target, threads: int) -> Ceilings:
     compile_units(units)
     with tempfile.TemporaryDirectory() as folder:
         objects = [unit.stem.with_suffix(".o") for unit in units]
-        library = ctypes.CDLL(str(link(host_platform(), objects, "ceilings", Path(folder), ["peak_*", "read_*"])))
+        library = ctypes.CDLL(
+            str(link(host_platform(), objects, "ceilings", Path(folder), ["peak_*", "read_*"]))
+        )
     data = reserve(READ_BYTES, "measuring bandwidth", "free some memory")
     data[:] = 1
     zeros, totals = np.zeros(1 << 14, np.uint8), np.zeros((threads, 1 << 12), np.uint8)
@@ -50,7 +52,9 @@ def measure_ceilings(target: Target, threads: int) -> Ceilings:
 
     def multiplying(recipe: Recipe) -> float:
         kernel = library[peaks[recipe].symbol("peak")]
-        seconds = _fastest(threads, lambda i: kernel(address(zeros), address(zeros), address(totals[i]), REPEATS))
+        seconds = _fastest(
+            threads, lambda i: kernel(address(zeros), address(zeros), address(totals[i]), REPEATS)
+        )
         return threads * REPEATS * RUNS * 8 * recipe.depth * tokens * vectors * target.lanes / seconds
 
     def reading(unit: Unit) -> float:

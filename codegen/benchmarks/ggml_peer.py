@@ -24,13 +24,19 @@ class GgmlPeer:
         if self._ask() is None:
             raise RowloomError(f"{library} is no ggml that computes; give libggml.so or libggml-cpu.so")
 
-    def seconds(self, format: str, rows: int, cols: int, tokens: int, threads: int, count: int) -> float | None:
+    def seconds(
+        self, format: str, rows: int, cols: int, tokens: int, threads: int, count: int
+    ) -> float | None:
         """For `count` products, activation quantisation included. None if the peer cannot do them."""
         return self._ask(format, rows, cols, tokens, threads, count)
 
     def _ask(self, *request: object) -> float | None:
         if not self._child:
-            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            pipes: dict[str, Any] = {
+                "stdin": subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.DEVNULL,
+            }
             self._child = subprocess.Popen(self._command, text=True, **pipes)
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(request), file=self._child.stdin, flush=True)
@@ -85,7 +91,9 @@ class _Ggml:
         self.library.ggml_free(context)
         return offset
 
-    def seconds(self, format: str, rows: int, cols: int, tokens: int, threads: int, count: int) -> float | None:
+    def seconds(
+        self, format: str, rows: int, cols: int, tokens: int, threads: int, count: int
+    ) -> float | None:
         ggml = self.library
         if self.filled != (format, rows, cols):
             self.filled = (format, rows, cols)

@@ -11,6 +11,7 @@ import numpy as np
 from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.benchmarks.cold_weights import ColdWeights
 from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
+from rowloom.codegen.benchmarks.report import markdown
 from rowloom.codegen.progress import track
 from rowloom.runtime.kernels import Kernels
 from rowloom.runtime.tensor import Tensor
@@ -63,7 +64,10 @@ def measure_products(
         weights.fill(layout, ROWS, COLS)
         element = exact_recipe(TARGETS[kernels.target], FORMATS[format]).element
         for tokens in token_counts:
-            x, work = np.random.default_rng(0).standard_normal((tokens, COLS), np.float32), tokens * ROWS * COLS
+            x, work = (
+                np.random.default_rng(0).standard_normal((tokens, COLS), np.float32),
+                tokens * ROWS * COLS,
+            )
             floors = {"memory": size / ceilings.read_bytes, element: work / ceilings.multiply_adds[element]}
             ceiling = max(floors, key=floors.__getitem__)
             count = max(1, round(SECONDS_PER_TRY / floors[ceiling] / 2))
@@ -77,7 +81,14 @@ def measure_products(
             seconds, others = statistics.median(ours[1:]), [each for each in theirs[1:] if each]
             peer_rate = work * count / statistics.median(others) if others else None
             yield ProductSpeed(
-                format, layout, tokens, work / seconds, size / seconds, peer_rate, ceiling, floors[ceiling] / seconds
+                format,
+                layout,
+                tokens,
+                work / seconds,
+                size / seconds,
+                peer_rate,
+                ceiling,
+                floors[ceiling] / seconds,
             )
 
 
@@ -88,15 +99,18 @@ def as_json(speeds: Sequence[ProductSpeed], ceilings: Ceilings) -> str:
 def as_table(speeds: Sequence[ProductSpeed], ceilings: Ceilings) -> str:
     def cell(speed: ProductSpeed) -> str:
         text = f"{speed.multiply_adds / 1e9:.0f} ({speed.share:.0%} {speed.ceiling})"
-        return text + (f" {speed.multiply_adds / speed.peer_multiply_adds:.2f}x" if speed.peer_multiply_adds else "")
+        return text + (
+            f" {speed.multiply_adds / speed.peer_multiply_adds:.2f}x" if speed.peer_multiply_adds else ""
+        )
 
     counts = list(dict.fromkeys(speed.tokens for speed in speeds))
     rows = [["format", "run as", *(f"{count} token{'s' * (count > 1)}" for count in counts)]]
     for first in range(0, len(speeds), len(counts)):
-        rows.append([speeds[first].format, speeds[first].layout, *map(cell, speeds[first : first + len(counts)])])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+        rows.append(
+            [speeds[first].format, speeds[first].layout, *map(cell, speeds[first : first + len(counts)])]
+        )
     rates = ", ".join(f"{element} {rate / 1e9:.0f}" for element, rate in ceilings.multiply_adds.items())
     legend = f"G multiply-adds/s on {ROWS} x {COLS} (share of the lower ceiling), and the ratio to the peer if any."
-    return "\n".join([*lines, "", legend, f"Ceilings: {rates} G/s; memory {ceilings.read_bytes / 1e9:.1f} GB/s."])
+    return "\n".join(
+        [markdown(rows), "", legend, f"Ceilings: {rates} G/s; memory {ceilings.read_bytes / 1e9:.1f} GB/s."]
+    )

@@ -36,7 +36,9 @@ def bench(
     output: Annotated[Output, Option("--output", "-o", case_sensitive=False)] = Output.MD,
     against: Annotated[
         list[Path] | None,
-        Option("--against", metavar="PEER", help="Take turns with this llama-bench, or libggml for --kernels."),
+        Option(
+            "--against", metavar="PEER", help="Take turns with this llama-bench, or libggml for --kernels."
+        ),
     ] = None,
     twins: Annotated[
         list[str] | None,
@@ -45,13 +47,19 @@ def bench(
     plot: Annotated[Path | None, Option("--plot", help="Also draw a chart: .png, .svg or .pdf.")] = None,
     target: options.TargetOption = "native",
     no_repack: options.NoRepackOption = False,
-    kernels: Annotated[bool, Option("--kernels", help="Time matrix products alone; -p is their token counts.")] = False,
-    formats: Annotated[str | None, Option(help="With --kernels: formats, with commas. By default, all.")] = None,
+    kernels: Annotated[
+        bool, Option("--kernels", help="Time matrix products alone; -p is their token counts.")
+    ] = False,
+    formats: Annotated[
+        str | None, Option(help="With --kernels: formats, with commas. By default, all.")
+    ] = None,
 ) -> None:
     """Measure a model's speed in tokens per second, as llama-bench does. A count of 0 skips a test."""
     if kernels:
         if specs or twins or plot or lengths or depths or len(against or ()) > 1:
-            raise RowloomError("--kernels takes --formats, -p, -t, -r, -o, --target, --no-repack and one --against")
+            raise RowloomError(
+                "--kernels takes --formats, -p, -t, -r, -o, --target, --no-repack and one --against"
+            )
         counts = [count for count in _numbers(prompts or ["1,4,16,512"], 0, "-p") if count] or [1]
         for team in map(thread_count, _numbers(threads, default_threads(), "-t")):
             _bench_kernels(target, formats, counts, team, repetitions, against, not no_repack, output)
@@ -125,9 +133,15 @@ def _bench_kernels(
 
     with contextlib.closing(GgmlPeer(against[0])) if against else contextlib.nullcontext() as peer:
         library = Kernels.load(build(target, formats))
-        names = [tensor_type(name.strip()).name for name in formats.split(",")] if formats else library.manifest["formats"]
+        names = (
+            [tensor_type(name.strip()).name for name in formats.split(",")]
+            if formats
+            else library.manifest["formats"]
+        )
         ceilings = measure_ceilings(TARGETS[library.target], threads)
-        speeds = list(products.measure_products(library, names, counts, threads, repetitions, ceilings, peer, repack))
+        speeds = list(
+            products.measure_products(library, names, counts, threads, repetitions, ceilings, peer, repack)
+        )
     print((products.as_json if output is Output.JSON else products.as_table)(speeds, ceilings))
 
 

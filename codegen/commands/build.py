@@ -23,12 +23,11 @@ def build(
 ) -> None:
     """Generate a kernel library, and print its folder."""
     from rowloom.codegen.library import builder
-    from rowloom.codegen.loading import model_formats
+    from rowloom.codegen.loading import formats_in
+    from rowloom.codegen.model_source import resolve_model
+    from rowloom.runtime.gguf_file import GgufFile
 
     if formats is not None and model is not None:
         raise RowloomError("give --formats or --model, not both")
-    print(
-        builder.build(
-            target, formats if model is None else model_formats(model), out, platform=platform, emit=emit
-        )
-    )
+    wanted = formats if model is None else formats_in(GgufFile.open(resolve_model(model)))
+    print(builder.build(target, wanted, out, platform=platform, emit=emit))

@@ -17,7 +17,9 @@ def random_weights(format: Format, rows: int, cols: int, generator: np.random.Ge
             continue
         top, values = _EXPONENTS[kind]
         columns = range(1 if format.scheme.code else format.columns)
-        for place in (format.locate(quantity, column, row) for row in range(format.rows) for column in columns):
+        for place in (
+            format.locate(quantity, column, row) for row in range(format.rows) for column in columns
+        ):
             for position, value in enumerate(values):
                 byte, bit = divmod(min(place.bits[top - position]), 8)
                 fixed[:, format.header_bytes + byte] |= np.array([1, int(value)], np.uint8) << bit
