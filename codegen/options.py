@@ -1,8 +1,9 @@
 """Options that several commands share. They mean what they mean in llama.cpp."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 ModelOption = Annotated[
     str | None,
@@ -42,3 +43,9 @@ PenaltySpanOption = Annotated[
     int, Option("--repeat-last-n", help="Tokens that count as recent. -1 is the whole context.")
 ]
 SeedOption = Annotated[int, Option("--seed", "-s", min=-1, help="-1 is a random one.")]
+InArgument = Annotated[Path, Argument(metavar="IN", help="A GGUF file, or any shard of a split one.")]
+OutArgument = Annotated[Path, Argument(metavar="OUT", help="The GGUF file to write.")]
+ForceOption = Annotated[bool, Option("--force", help="Replace OUT if it exists.")]
+DryRunOption = Annotated[
+    bool, Option("--dry-run", help="List what each tensor would become, and write nothing.")
+]

@@ -1,0 +1,1 @@
+"""Rewriting GGUF files as streams of rows."""

@@ -1,0 +1,41 @@
+"""GGUF metadata, in which a value's Python or NumPy type says how it is stored."""
+
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.gguf_header import ARRAY, SCALAR_CODES, STRING
+
+Value = str | list[str] | np.generic | NDArray[Any]
+Metadata = dict[str, Value]
+
+FILE_TYPE = "general.file_type"
+NUMBER_IDS = {np.dtype(code): type_id for type_id, code in SCALAR_CODES.items()}
+
+
+def stored_metadata(file: GgufFile) -> Metadata:
+    """A file's metadata, without the keys that make it one shard of several."""
+
+    def typed(value: Any, type_id: int) -> Any:
+        return value if type_id == STRING else np.array(value, SCALAR_CODES[type_id])[()]
+
+    keys = (key for key in file.metadata if not key.startswith("split."))
+    return {key: typed(file.metadata[key], file.metadata_types[key][-1]) for key in keys}
+
+
+def encode_strings(*texts: str) -> bytes:
+    encoded = [text.encode(errors="surrogateescape") for text in texts]
+    return b"".join([len(data).to_bytes(8, "little") + data for data in encoded])
+
+
+def encode_value(value: Value) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + encode_strings(value)
+    if isinstance(value, list):
+        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + encode_strings(*value)
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IIQ", ARRAY, NUMBER_IDS[value.dtype], value.size) + value.tobytes()
+    return struct.pack("<I", NUMBER_IDS[value.dtype]) + value.tobytes()

@@ -1,0 +1,90 @@
+"""Tensor streams that pass through the generated weight quantisers."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from rowloom.codegen.files.imatrix import Floats
+from rowloom.codegen.files.quantizer_library import load_quantizers
+from rowloom.codegen.files.stream import FLOATS, Bytes, TensorStream
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.tensor_types import TensorType
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.quantizers import TILE_ROWS
+
+MAX_COLUMNS = 1 << 24  # kernels index a tile's bytes with 32 bits
+INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
+
+
+class Quantizers:
+    """Kernels for some pairs of a float type and the type that it becomes."""
+
+    def __init__(self, pairs: Iterable[tuple[TensorType, TensorType]], target: str = "native") -> None:
+        self._kernels = load_quantizers(((source.name, kind.name) for source, kind in pairs), target)
+        self._scratch = threading.local()
+
+    def quantized(
+        self, tensor: TensorStream, kind: TensorType, importance: Floats | None = None
+    ) -> TensorStream:
+        """`importance` is [experts, columns]."""
+        if tensor.cols > MAX_COLUMNS:
+            raise RowloomError(f"{tensor.name} has {tensor.cols} columns, over the limit of {MAX_COLUMNS}")
+        format, kernel = FORMATS[kind.name], self._kernels[tensor.type.name, kind.name]
+        # Plain floats have no blocks, so rows of any length can be cut anew into rows that fit.
+        cols = format.columns if kind.name in FLOATS else tensor.cols
+        blocks, tile_bytes = cols // format.columns, TILE_ROWS * tensor.type.row_bytes(cols)
+
+        def quantize(data: Bytes, rows: range) -> Bytes:
+            whole_tiles = np.pad(data, (0, -data.size % tile_bytes)) if data.size % tile_bytes else data
+            tiles = whole_tiles.size // tile_bytes
+            weights = (
+                np.ones(cols, np.float32)
+                if importance is None
+                else importance[rows.start // tensor.matrix_rows]
+            )
+            out, failed = (
+                np.empty(tiles * TILE_ROWS * kind.row_bytes(cols), np.uint8),
+                np.empty(TILE_ROWS, np.int32),
+            )
+            words = self._words(out.size + tiles * TILE_ROWS * blocks)
+            kernel(
+                *(array.ctypes.data for array in (whole_tiles, weights, words, out, failed)), tiles, blocks
+            )
+            if failed.any():
+                _check_finite(tensor, data, rows)
+                raise RowloomError(f"{tensor.name} has a weight too large for {kind.name}; keep it in BF16")
+            return out[: len(rows) * kind.row_bytes(tensor.cols)]
+
+        return tensor.transformed(kind, quantize)
+
+    def _words(self, count: int) -> Bytes:
+        if len(getattr(self._scratch, "words", ())) < 4 * count:
+            self._scratch.words = np.empty(4 * count, np.uint8)
+        words: Bytes = self._scratch.words
+        return words
+
+
+def checked(tensor: TensorStream) -> TensorStream:
+    """The same bytes, provided that they hold no float that is NaN or infinite."""
+
+    @contextmanager
+    def read(rows: range) -> Iterator[Bytes]:
+        with tensor.read(rows) as data:
+            _check_finite(tensor, data, rows)
+            yield data
+
+    return replace(tensor, read=read) if tensor.type.name in FLOATS else tensor
+
+
+def _check_finite(tensor: TensorStream, data: Bytes, rows: range) -> None:
+    infinity = INFINITY_BITS[tensor.type.name]
+    exponents = data.view(f"u{tensor.type.block_bytes}") & infinity
+    if exponents.max() == infinity:
+        row = rows.start + int(exponents.argmax()) // tensor.cols
+        raise RowloomError(
+            f"{tensor.name} has a NaN or infinite weight in row {row}, so nothing was written; "
+            "download or convert the model again"
+        )

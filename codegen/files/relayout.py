@@ -1,0 +1,41 @@
+"""Tensor streams that pass through the kernel library."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from xxhash import xxh3_128
+
+from rowloom.codegen import build
+from rowloom.codegen.files.stream import Bytes, TensorStream
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.tensor import Tensor
+from rowloom.runtime.tensor_types import TYPES_BY_NAME, TensorType
+
+
+def kernels_for(kinds: Iterable[TensorType]) -> Kernels:
+    """A library for these types, in both of their layouts."""
+    return Kernels.load(build("native", {kind.base or kind.name for kind in kinds}))
+
+
+def repacked(tensor: TensorStream, kind: TensorType, kernels: Kernels) -> TensorStream:
+    """Each piece is repacked back again, and must then have the checksum that it came with."""
+
+    def repack(data: Bytes, rows: range) -> Bytes:
+        checksum = xxh3_128(data.data).digest()
+        result = kernels.repack(Tensor(data, tensor.type, len(rows), tensor.cols), kind)
+        if xxh3_128(kernels.repack(result, tensor.type).data.data).digest() != checksum:
+            raise RowloomError(
+                f"{tensor.name} as {kind.name} does not undo to its input, so nothing was written; "
+                "check that no program is changing the input, and try again"
+            )
+        return result.data
+
+    return tensor.transformed(kind, repack)
+
+
+def dequantized(tensor: TensorStream, kernels: Kernels) -> TensorStream:
+    def dequantize(data: Bytes, rows: range) -> Bytes:
+        return kernels.dequantize(Tensor(data, tensor.type, len(rows), tensor.cols)).view(np.uint8).ravel()
+
+    return tensor.transformed(TYPES_BY_NAME["F32"], dequantize)

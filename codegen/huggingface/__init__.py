@@ -1,0 +1,1 @@
+"""Reading a Transformers checkpoint as GGUF metadata and tensors."""
