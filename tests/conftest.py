@@ -1,6 +1,7 @@
 """Libraries that the tests share. Builds are cached, under ROWLOOM_HOME if it is set."""
 
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,6 +37,21 @@ def native_build(formats):
 @pytest.fixture(scope="session")
 def kernels(native_build):
     return Kernels.load(native_build)
+
+
+@pytest.fixture(scope="session")
+def vectors():
+    """The folder of conformance vectors that ik_llama.cpp produced."""
+    folder = Path(os.environ.get("ROWLOOM_VECTORS", Path(__file__).parents[2] / "shared/formats/vectors"))
+    if not folder.is_dir():
+        pytest.skip("needs the conformance vectors in $ROWLOOM_VECTORS")
+    return folder
+
+
+@pytest.fixture
+def shared_kernels(monkeypatch, native_build):
+    """Lets repack and quantize use the shared library instead of linking one for each file's formats."""
+    monkeypatch.setattr("rowloom.codegen.files.relayout.build", lambda *_: native_build)
 
 
 @pytest.fixture(scope="session")

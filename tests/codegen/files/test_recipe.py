@@ -1,0 +1,77 @@
+import pytest
+
+from rowloom.codegen.files.plan import split_list
+from rowloom.codegen.files.recipe import Recipe
+from rowloom.codegen.files.stream import TensorStream
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.tensor_types import tensor_type
+
+MODEL = {"token_embd": (256, 64), "blk.0.attn_v": (256, 64), "blk.0.ffn_up": (256, 64), "output": (256, 64)}
+
+
+def types(recipe, shapes=MODEL, source="BF16"):
+    tensors = [
+        TensorStream(f"{name}.weight", tensor_type(source), shape, None) for name, shape in shapes.items()
+    ]
+    return " ".join(step.type.name for step in recipe.plan(tensors))
+
+
+@pytest.mark.parametrize(
+    "recipe, expected",
+    [
+        (Recipe("q4_0"), "Q4_0 Q4_0 Q4_0 Q6_K"),
+        (Recipe("Q6_0_R4"), "Q6_0 Q6_0_R4 Q6_0_R4 Q6_K_R4"),
+        (Recipe("Q8_0_R8"), "Q8_0 Q8_0_R8 Q8_0_R8 Q8_0_R8"),
+        (Recipe("Q8_K_R16"), "Q8_0 Q8_K_R16 Q8_K_R16 Q8_K_R16"),
+        (Recipe("BF16_R16"), "BF16 BF16_R16 BF16_R16 BF16_R16"),
+        (Recipe("Q4_0", pure=True), "Q4_0 Q4_0 Q4_0 Q4_0"),
+        (Recipe("Q4_0", leave_output_tensor=True), "Q4_0 Q4_0 Q4_0 BF16"),
+        (Recipe("Q4_0", "f16", "Q8_0_R8"), "Q8_0 Q4_0 Q4_0 F16"),
+        (Recipe("Q4_0", tensor_types=["attn_v=q8_0", r"blk\.0=Q5_0"]), "Q4_0 Q8_0 Q5_0 Q6_K"),
+    ],
+)
+def test_chooses_types(recipe, expected):
+    assert types(recipe) == expected
+
+
+def test_a_tied_embedding_takes_the_type_of_an_output():
+    assert types(Recipe("Q4_0_R8"), {"token_embd": (256, 64)}) == "Q6_K"
+    assert types(Recipe("Q4_0_R8"), {"token_embd": (576, 64)}) == "Q8_0"
+    assert types(Recipe("Q4_0", output_tensor_type="Q5_0"), {"token_embd": (256, 64)}) == "Q5_0"
+
+
+def test_falls_back_where_a_shape_does_not_fit():
+    shapes = {"a": (256, 13), "b": (96, 64), "c": (40, 64), "d": (256, 4, 8), "e": (256, 40), "f": (256,)}
+    assert types(Recipe("Q4_0_R8"), shapes) == "Q4_0 Q4_0_R8 BF16 Q4_0 Q4_0 BF16"
+    assert types(Recipe("Q8_K_R8"), shapes) == "Q8_0 Q8_0_R8 BF16 Q8_0 Q8_K_R8 BF16"
+
+
+def test_spares_the_router_and_attention_of_an_expert_model():
+    shapes = {"blk.0.ffn_gate_inp": (256, 8), "blk.0.ffn_up_exps": (256, 16, 8), "blk.0.attn_k": (256, 64)}
+    assert types(Recipe("Q4_0_R8"), shapes, "F32") == "F32 Q4_0_R8 Q8_0_R8"
+
+
+def test_rounds_twice_only_when_allowed():
+    with pytest.raises(RowloomError, match="already Q8_0.*--allow-requantize"):
+        types(Recipe("Q4_0"), source="Q8_0")
+    assert types(Recipe("Q4_0", allow_requantize=True), source="Q8_0") == "Q4_0 Q4_0 Q4_0 Q6_K"
+    assert types(Recipe("Q8_0_R8"), source="Q8_0") == "Q8_0 Q8_0_R8 Q8_0_R8 Q8_0_R8"
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"type": "Q4_K_M"}, "llama-quantize and then run `codegen repack`"),
+        ({"type": "Q4_0", "output_tensor_type": "IQ2_XXS"}, "cannot quantize to IQ2_XXS"),
+        ({"type": "Q4_0", "tensor_types": ["attn_v"]}, "PATTERN=TYPE"),
+        ({"type": "Q4_0", "tensor_types": ["(=Q8_0"]}, "no regular expression"),
+        ({"type": "Q4_0", "tensor_types": ["atn_v=Q8_0"]}, "matches 'atn_v'"),
+    ],
+)
+def test_refuses(settings, cause):
+    with pytest.raises(RowloomError, match=cause):
+        types(Recipe(**settings))
+
+
+def test_a_comma_within_a_repetition_separates_nothing():
+    assert split_list([r"blk\.\d{1,2},attn", "ffn"]) == [r"blk\.\d{1,2}", "attn", "ffn"]
