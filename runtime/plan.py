@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.kernels import Kernels
-from rowloom.runtime.reservation import CACHE_LINE, reserve
+from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.runtime.operations import KINDS, Attend, Buffer, Linear, Operation, Step
 from rowloom.runtime.rope import Rope
 from rowloom.runtime.team import Team

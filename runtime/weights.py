@@ -12,7 +12,7 @@ from rowloom.runtime.gguf_file import GgufFile, StoredTensor
 from rowloom.runtime.gguf_header import DAMAGED
 from rowloom.runtime.hyperparameters import USE_ADAPTER
 from rowloom.runtime.kernels import Kernels
-from rowloom.runtime.reservation import CACHE_LINE, reserve
+from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.runtime.tensor import Tensor
 
 PIECE_BYTES = 2 << 20  # each thread holds one piece twice while it repacks
