@@ -150,7 +150,7 @@ class WeightStore:
         if not self._kernels.supports(stored.type):
             raise self._file.error(
                 f"tensor {stored.name!r} is {stored.type.name}, which these kernels lack; "
-                "build them for this model with `codegen build -m`"
+                "`codegen info` lists the formats that `codegen build` can include"
             )
         return stored
 

@@ -6,17 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rowloom.codegen.benchmarks.results import Result, Setting, Speed
+from rowloom.codegen.table import markdown
 from rowloom.runtime.errors import RowloomError
 
 Versions = Mapping[Path, str]  # of each peer's program
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def markdown(rows: Sequence[Sequence[str]]) -> str:
-    """A table whose first row is its heading."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
 def as_table(results: Sequence[Result], versions: Versions) -> str:

@@ -1,0 +1,77 @@
+"""`codegen info`"""
+
+import textwrap
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rowloom.codegen import options
+from rowloom.codegen.library import machine
+from rowloom.codegen.table import markdown
+from rowloom.runtime.tensor import Tensor
+from rowloom.runtime.threads import default_threads
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.recipes import exact_recipe
+from rowloom.schedules.targets import TARGETS
+
+if TYPE_CHECKING:
+    from rowloom.runtime.gguf_file import GgufFile, StoredTensor
+    from rowloom.runtime.kernels import Kernels
+
+LABEL_WIDTH = 16
+
+
+def info(
+    spec: options.ModelOption = None,
+    target: options.TargetOption = "native",
+    no_repack: options.NoRepackOption = False,
+) -> None:
+    """Show the CPU's features, the chosen target and the formats; with -m, each tensor's format and kernel."""
+    from rowloom.runtime.architectures import ARCHITECTURES
+
+    cpu = machine.cpu_description()
+    relevant = {feature for each in TARGETS.values() for feature in each.features}
+    _show("CPU", [cpu.get("model name") or cpu.get("machdep.cpu.brand_string") or machine.host_platform().name])
+    _show("Features", sorted(machine.cpu_features() & relevant) or ["none that a target uses"])
+    _show("Threads", [str(default_threads())])
+    _show("Target", [machine.find_targets(target)[0].name])
+    _show("Runs here", (name for name, each in TARGETS.items() if machine.runs_here(each)))
+    if spec is None:
+        _show("Architectures", ARCHITECTURES)
+        _show("Formats", sorted(FORMATS))
+        return
+
+    from rowloom.codegen.loading import kernels_for
+    from rowloom.codegen.model_source import resolve_model
+    from rowloom.runtime.gguf_file import GgufFile
+
+    with GgufFile.open(resolve_model(spec)) as file:
+        name = file.text("general.architecture")
+        _show("Model", [str(file.path)])
+        _show("Architecture", [name if name in ARCHITECTURES else f"{name[:80]!r} (not supported)"])
+        _show("Weights", [f"{sum(tensor.data.size for tensor in file.tensors.values()) / 1e6:.1f} MB"])
+        kernels = kernels_for(file, target)
+        rows = [
+            [repr(name)[1:-1], " x ".join(map(str, tensor.shape)), tensor.type.name]
+            + [_kernel(file, tensor, kernels, not no_repack)]
+            for name, tensor in file.tensors.items()
+        ]
+    print(f"\n{markdown([['tensor', 'shape', 'format', 'kernel'], *rows])}")
+
+
+def _show(label: str, items: Iterable[str]) -> None:
+    lines = textwrap.wrap(", ".join(items), 100 - LABEL_WIDTH, break_long_words=False, break_on_hyphens=False)
+    print(f"{label}:".ljust(LABEL_WIDTH) + ("\n" + " " * LABEL_WIDTH).join(lines))
+
+
+def _kernel(file: "GgufFile", tensor: "StoredTensor", kernels: "Kernels", repack: bool) -> str:
+    if len(tensor.shape) == 1:
+        return f"{kernels.target} vector"
+    if not kernels.supports(tensor.type):
+        return "none"
+    if tensor.name == "token_embd.weight" and "output.weight" in file.tensors:
+        return f"{kernels.target} look-up, {tensor.type.name}"
+    cols, rows = tensor.shape[:2]
+    first = Tensor(tensor.data[: rows * tensor.type.row_bytes(cols)], tensor.type, rows, cols)
+    layout = kernels.fastest_layout(first) if repack else tensor.type
+    element = exact_recipe(TARGETS[kernels.target], FORMATS[layout.name]).element
+    return f"{kernels.target} {element} matmul, {layout.name}"

@@ -1,0 +1,108 @@
+import json
+import sys
+
+import pytest
+
+from outside import outside
+from rowloom.codegen.benchmarks.models import time_workload
+from rowloom.codegen.benchmarks.results import Workload
+from tiny_models import write_model, write_talking_model
+
+# A peer with known speeds: 100 tokens a second, 120 with -rtr 1, and three times that on a twin.
+PEER = """
+import json, sys
+
+if sys.argv[1] == "--help":
+    print("  -n, --n-gen <n>\\n  -gp <pp,tg>\\n  -rtr, --run-time-repack <0|1> (default: 0)")
+    sys.exit()
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+if "unreadable" in flags["-m"]:
+    sys.exit("failed to load model")
+speed = (120 if "-rtr" in flags else 100) * (3 if "twin" in flags["-m"].split("/")[-1] else 1)
+tests = [(int(n), 0) for n in flags["-p"].split(",")] + [(0, int(n)) for n in flags["-n"].split(",")]
+tests += [tuple(map(int, flags["-gp"].split(",")))] if "-gp" in flags else []
+print("===== a remark [on stdout]")
+rows = [dict(build_commit="abc", n_prompt=p, n_gen=n, samples_ts=[1, speed]) for p, n in tests if p or n]
+print(json.dumps(rows))
+"""
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_model(tmp_path / "model.gguf")
+
+
+@pytest.fixture
+def peer(tmp_path):
+    path = tmp_path / "llama-bench"
+    path.write_text(f"#!{sys.executable} -S\n{PEER}")
+    path.chmod(0o755)
+    return path
+
+
+def test_lists_give_every_combination(model, codegen):
+    flags = ["-p", "4,16", "-n", "0,3", "-d", "0", "-d", "9", "-t", "1,2", "-r", "2"]
+    rows = json.loads(codegen("bench", "-m", model, *flags, "-o", "json"))
+    assert [(row["n_threads"], row["n_depth"], row["n_prompt"], row["n_gen"]) for row in rows] == [
+        (threads, depth, *test) for threads in (1, 2) for depth in (0, 9) for test in ((4, 0), (16, 0), (0, 3))
+    ]
+    for row in rows:
+        first, second = row["samples_ts"]
+        assert row["avg_ts"] == pytest.approx((first + second) / 2)
+        assert row["stddev_ts"] == pytest.approx(abs(first - second) / 2**0.5)
+
+
+def test_a_test_starts_at_its_depth():
+    class Recorder:
+        vocabulary, tokens, calls = 10, [], []
+
+        def evaluate(self, tokens, outputs=1):
+            self.calls.append((len(self.tokens), len(tokens), outputs))
+            self.tokens += tokens
+
+        def rewind(self, length):
+            del self.tokens[length:]
+
+    for workload in (Workload(4, 0, 9), Workload(0, 2, 9), Workload(4, 0, 0)):
+        time_workload(Recorder(), workload)
+    assert Recorder.calls == [(0, 9, 0), (9, 4, 1), (9, 1, 1), (10, 1, 1), (0, 4, 1)]
+
+
+def test_the_ratio_is_to_the_fastest_setting(model, peer, codegen, tmp_path):
+    twin = write_model(tmp_path / "twin.gguf")
+    flags = ["-p", "4", "-n", "2", "-d", "0,8", "-r", "2", "--against", peer, "--twin", twin]
+    *rows, prompt_at_depth, generation_at_depth = json.loads(codegen("bench", "-m", model, *flags, "-o", "json"))
+    for row in [*rows, generation_at_depth]:
+        assert [each["samples_ts"] for each in row["peers"]] == [[360, 360], [300, 300], [120], [100]]
+        assert row["ratio"] == pytest.approx(row["avg_ts"] / 360)
+    assert prompt_at_depth["ratio"] is None
+
+
+def test_the_table_and_the_chart_name_the_results(model, peer, codegen, tmp_path):
+    pytest.importorskip("matplotlib")
+    chart = tmp_path / "speed.svg"
+    table = codegen("bench", "-m", model, "-p", "4", "-n", "0", "-r", "1", "--against", peer, "--plot", chart)
+    assert "120.00 +/- 0.00" in table and "llama-bench abc -rtr 1" in table
+    assert "model, pp4" in chart.read_text() and "vs 120 t/s" in chart.read_text()
+
+
+@pytest.mark.parametrize("variable", ["LLAMA_CPP_BIN", "IK_LLAMA_BIN"])
+def test_real_peers_are_understood(variable, codegen, tmp_path):
+    flags = ["-p", "0", "-n", "2", "-d", "4", "-r", "1", "-t", "1", "--against", outside(variable, "llama-bench")]
+    (row,) = json.loads(codegen("bench", "-m", write_talking_model(tmp_path / "m.gguf"), *flags, "-o", "json"))
+    assert row["ratio"] > 0 and row["peers"][0]["build_commit"]
+
+
+def test_bad_requests_name_their_cause(model, peer, codegen, tmp_path):
+    other, unreadable = write_model(tmp_path / "other.gguf", "qwen2"), write_model(tmp_path / "unreadable.gguf")
+    for flags, status, message in [
+        (["-p", "4,x"], 2, "whole numbers"),
+        (["-p", "0", "-n", "0"], 1, "nothing to time"),
+        (["-t", "0"], 1, "0 threads"),
+        (["--plot", tmp_path / "chart.txt"], 1, "use .png"),
+        (["--against", tmp_path / "absent"], 1, "no such program"),
+        (["--against", peer, "--twin", other], 1, "differs from"),
+    ]:
+        assert message in codegen("bench", "-m", model, *flags, status=status)
+    errors = codegen("bench", "-m", unreadable, "-p", "2", "-n", "0", "--against", peer, status=1)
+    assert "failed to load model" in errors and "no peer ran any test" in errors

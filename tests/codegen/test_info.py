@@ -1,0 +1,26 @@
+from tiny_models import write_model
+
+
+def test_info_names_the_target_and_the_formats(codegen, kernels):
+    output = codegen("info")
+    assert f"Target:         {kernels.target}\n" in output
+    assert "Q6_0_R4" in output and "qwen3moe" in output
+
+
+def test_info_names_each_tensors_kernel(codegen, kernels, tmp_path):
+    tensors = {
+        "blk.0.attn_q.weight": (8, (128, 128), bytes(128 * 4 * 34)),
+        "output.weight": (8, (128, 301), bytes(301 * 4 * 34)),
+        "extra.weight": (26, (2, 2), bytes(16)),
+    }
+    path = write_model(tmp_path / "model.gguf", tensors=tensors)
+
+    def rows(*flags):
+        lines = [line for line in codegen("info", "-m", path, *flags).splitlines() if line.startswith("|")]
+        return {name: rest for name, *rest in ([cell.strip() for cell in line[1:-1].split("|")] for line in lines)}
+
+    table, target = rows(), kernels.target
+    assert table["blk.0.attn_q.weight"] == ["128 x 128", "Q8_0", f"{target} int8 matmul, Q8_0_R8"]
+    assert table["output.weight"][2] == rows("--no-repack")["blk.0.attn_q.weight"][2] == f"{target} int8 matmul, Q8_0"
+    assert table["token_embd.weight"][2] == f"{target} look-up, F32"
+    assert table["extra.weight"][2] == "none"

@@ -1,0 +1,53 @@
+"""Peak memory, each time in a process of its own."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tiny_models import write_model
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+MB = 1 << 20
+Q8_0 = 8
+PROBE = """
+import re, sys
+from rowloom.runtime import Kernels, Model
+
+def peak():
+    print(1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+
+kernels = Kernels.load(sys.argv[1])
+peak()
+model = Model.load(sys.argv[2], kernels, threads=2)
+for length in sys.argv[3:]:
+    model.evaluate([7] * int(length))
+    peak()
+"""
+
+
+def peaks(kernels, path, *prompts):
+    """Before loading, and after each prompt."""
+    folder = kernels.library._name.rpartition("/")[0]
+    command = [sys.executable, "-c", PROBE, folder, path, *map(str, prompts)]
+    return [int(line) for line in subprocess.check_output(command).split()]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_loading_holds_one_copy_of_the_weights_that_it_uses(tied, kernels, tmp_path):
+    size = 96 * MB // (4 * 34) // 16 * 16 * (4 * 34)
+    table = (Q8_0, (128, size // (4 * 34)), bytes(size))
+    tensors = {"token_embd.weight": table, "output.weight": None if tied else table}
+    path = write_model(tmp_path / "large.gguf", changes={"context_length": 1 << 17}, tensors=tensors)
+    before, after = peaks(kernels, path, 4)
+    path.unlink()
+    assert size < after - before < size + 45 * MB
+
+
+def test_a_long_prompt_adds_only_its_kv_cache(kernels, tmp_path):
+    path = write_model(tmp_path / "long.gguf", "qwen3", {"context_length": 1 << 17})
+    _, usual, long = peaks(kernels, path, 512, 4500)
+    cache = 4500 * 2 * 2 * 2 * 64 * np.float16().itemsize  # layers, keys and values, heads, their size
+    assert cache / 2 < long - usual < cache + 2 * MB
