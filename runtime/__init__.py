@@ -2,6 +2,7 @@
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.model import Model
 from rowloom.runtime.tensor import Tensor
 
-__all__ = ["Kernels", "RowloomError", "Tensor"]
+__all__ = ["Kernels", "Model", "RowloomError", "Tensor"]

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from remote_library import RemoteLibrary, launcher
 from rowloom.codegen import build
+from rowloom.codegen.cli import main
 from rowloom.runtime import Kernels
 from rowloom.schedules.targets import TARGETS
 
@@ -80,3 +81,19 @@ def target(request):
 def library(remote, target):
     """Each target's library with no weights but F32, for operators."""
     return remote(target, "F32")
+
+
+@pytest.fixture
+def codegen(native_build, monkeypatch, capsys):
+    """Run a command on the shared library, and check its status. Gives stdout, or for a failure stderr."""
+    for module in ("loading", "commands.info"):
+        monkeypatch.setattr(f"rowloom.codegen.{module}.build", lambda *arguments, **options: native_build)
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as ending:
+            main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert ending.value.code == status, output.err
+        return output.err if status else output.out
+
+    return run

@@ -1,6 +1,7 @@
 """Small seeded models of every architecture, and of every RoPE scaling."""
 
 import numpy as np
+
 from tiny_gguf import write_gguf
 from tiny_text import CHATML, vocabulary
 
@@ -37,7 +38,12 @@ CASES = {
     "gemma3": ("gemma3", GEMMA | LINEAR, set()),
     "gemma3-capped": (
         "gemma3",
-        GEMMA | {"final_logit_softcapping": 2.0, "attention.sliding_window_pattern": 2, "rope.freq_base_swa": 500.0},
+        GEMMA
+        | {
+            "final_logit_softcapping": 2.0,
+            "attention.sliding_window_pattern": 2,
+            "rope.freq_base_swa": 500.0,
+        },
         set(),
     ),
     "gemma3-27b": ("gemma3", GEMMA | {"block_count": 62, "feed_forward_length": 32}, set()),
@@ -70,7 +76,9 @@ def describe(case, changes=None):
         factors(f"{block}.attn_norm", width)
         factors(f"{block}.ffn_norm", width)
         matrix(f"{block}.attn_output", width, queries, biased="output_bias" in optional)
-        parts = {"qkv": queries + 2 * keys} if architecture == "phi3" else {"q": queries, "k": keys, "v": keys}
+        parts = (
+            {"qkv": queries + 2 * keys} if architecture == "phi3" else {"q": queries, "k": keys, "v": keys}
+        )
         for name, rows in parts.items():
             matrix(f"{block}.attn_{name}", rows, width, biased="qkv_bias" in optional)
         if architecture in ("qwen3", "qwen3moe", "gemma3"):
@@ -86,7 +94,9 @@ def describe(case, changes=None):
             matrix(f"{block}.ffn_up_exps", experts, rows, width)
             matrix(f"{block}.ffn_down_exps", experts, width, rows)
         else:
-            for name, rows in ({"up": 2 * hidden} if architecture == "phi3" else {"gate": hidden, "up": hidden}).items():
+            for name, rows in (
+                {"up": 2 * hidden} if architecture == "phi3" else {"gate": hidden, "up": hidden}
+            ).items():
                 matrix(f"{block}.ffn_{name}", rows, width)
             matrix(f"{block}.ffn_down", width, hidden)
     factors("output_norm", width)
@@ -103,7 +113,9 @@ def describe(case, changes=None):
 
 def write_model(path, case="llama", changes=None, metadata=None, tensors=None):
     """Write a case, with `metadata` and `tensors` laid over its own. None removes an entry."""
-    merged = (own | (extra or {}) for own, extra in zip(describe(case, changes), (metadata, tensors), strict=True))
+    merged = (
+        own | (extra or {}) for own, extra in zip(describe(case, changes), (metadata, tensors), strict=True)
+    )
     return write_gguf(path, *({k: v for k, v in part.items() if v is not None} for part in merged))
 
 

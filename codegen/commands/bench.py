@@ -82,7 +82,7 @@ def bench(
     if plot:
         report.check_chart(plot)
     peers = [LlamaBench(program) for program in against or ()]
-    files = [[resolve_model(spec)] for spec in _names(specs) or [None]]
+    files = [[resolve_model(spec)] for spec in _names(specs)] or [[resolve_model(None)]]
     if twins:
         if not peers or len(_names(twins)) != len(files):
             raise RowloomError("--twin needs --against, and one file for each model, in the same order")

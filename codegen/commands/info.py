@@ -2,20 +2,20 @@
 
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from rowloom.codegen import options
+from rowloom.codegen import build, options
 from rowloom.codegen.library import machine
+from rowloom.codegen.loading import formats_in
+from rowloom.codegen.model_source import resolve_model
 from rowloom.codegen.table import markdown
+from rowloom.runtime.architectures import ARCHITECTURES
+from rowloom.runtime.gguf_file import GgufFile, StoredTensor
+from rowloom.runtime.kernels import Kernels
 from rowloom.runtime.tensor import Tensor
 from rowloom.runtime.threads import default_threads
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.recipes import exact_recipe
 from rowloom.schedules.targets import TARGETS
-
-if TYPE_CHECKING:
-    from rowloom.runtime.gguf_file import GgufFile, StoredTensor
-    from rowloom.runtime.kernels import Kernels
 
 LABEL_WIDTH = 16
 
@@ -25,12 +25,13 @@ def info(
     target: options.TargetOption = "native",
     no_repack: options.NoRepackOption = False,
 ) -> None:
-    """Show the CPU's features, the chosen target and the formats; with -m, each tensor's format and kernel."""
-    from rowloom.runtime.architectures import ARCHITECTURES
+    """Show CPU features, the chosen target and the formats; with -m, each tensor's format and kernel."""
 
     cpu = machine.cpu_description()
     relevant = {feature for each in TARGETS.values() for feature in each.features}
-    _show("CPU", [cpu.get("model name") or cpu.get("machdep.cpu.brand_string") or machine.host_platform().name])
+    _show(
+        "CPU", [cpu.get("model name") or cpu.get("machdep.cpu.brand_string") or machine.host_platform().name]
+    )
     _show("Features", sorted(machine.cpu_features() & relevant) or ["none that a target uses"])
     _show("Threads", [str(default_threads())])
     _show("Target", [machine.find_targets(target)[0].name])
@@ -40,16 +41,12 @@ def info(
         _show("Formats", sorted(FORMATS))
         return
 
-    from rowloom.codegen.loading import kernels_for
-    from rowloom.codegen.model_source import resolve_model
-    from rowloom.runtime.gguf_file import GgufFile
-
     with GgufFile.open(resolve_model(spec)) as file:
         name = file.text("general.architecture")
         _show("Model", [str(file.path)])
         _show("Architecture", [name if name in ARCHITECTURES else f"{name[:80]!r} (not supported)"])
         _show("Weights", [f"{sum(tensor.data.size for tensor in file.tensors.values()) / 1e6:.1f} MB"])
-        kernels = kernels_for(file, target)
+        kernels = Kernels.load(build(target, FORMATS.keys() & formats_in(file) or ["F32"]))
         rows = [
             [repr(name)[1:-1], " x ".join(map(str, tensor.shape)), tensor.type.name]
             + [_kernel(file, tensor, kernels, not no_repack)]
@@ -63,7 +60,7 @@ def _show(label: str, items: Iterable[str]) -> None:
     print(f"{label}:".ljust(LABEL_WIDTH) + ("\n" + " " * LABEL_WIDTH).join(lines))
 
 
-def _kernel(file: "GgufFile", tensor: "StoredTensor", kernels: "Kernels", repack: bool) -> str:
+def _kernel(file: GgufFile, tensor: StoredTensor, kernels: Kernels, repack: bool) -> str:
     if len(tensor.shape) == 1:
         return f"{kernels.target} vector"
     if not kernels.supports(tensor.type):

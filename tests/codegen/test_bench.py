@@ -44,7 +44,10 @@ def test_lists_give_every_combination(model, codegen):
     flags = ["-p", "4,16", "-n", "0,3", "-d", "0", "-d", "9", "-t", "1,2", "-r", "2"]
     rows = json.loads(codegen("bench", "-m", model, *flags, "-o", "json"))
     assert [(row["n_threads"], row["n_depth"], row["n_prompt"], row["n_gen"]) for row in rows] == [
-        (threads, depth, *test) for threads in (1, 2) for depth in (0, 9) for test in ((4, 0), (16, 0), (0, 3))
+        (threads, depth, *test)
+        for threads in (1, 2)
+        for depth in (0, 9)
+        for test in ((4, 0), (16, 0), (0, 3))
     ]
     for row in rows:
         first, second = row["samples_ts"]
@@ -71,7 +74,9 @@ def test_a_test_starts_at_its_depth():
 def test_the_ratio_is_to_the_fastest_setting(model, peer, codegen, tmp_path):
     twin = write_model(tmp_path / "twin.gguf")
     flags = ["-p", "4", "-n", "2", "-d", "0,8", "-r", "2", "--against", peer, "--twin", twin]
-    *rows, prompt_at_depth, generation_at_depth = json.loads(codegen("bench", "-m", model, *flags, "-o", "json"))
+    *rows, prompt_at_depth, generation_at_depth = json.loads(
+        codegen("bench", "-m", model, *flags, "-o", "json")
+    )
     for row in [*rows, generation_at_depth]:
         assert [each["samples_ts"] for each in row["peers"]] == [[360, 360], [300, 300], [120], [100]]
         assert row["ratio"] == pytest.approx(row["avg_ts"] / 360)
@@ -88,13 +93,31 @@ def test_the_table_and_the_chart_name_the_results(model, peer, codegen, tmp_path
 
 @pytest.mark.parametrize("variable", ["LLAMA_CPP_BIN", "IK_LLAMA_BIN"])
 def test_real_peers_are_understood(variable, codegen, tmp_path):
-    flags = ["-p", "0", "-n", "2", "-d", "4", "-r", "1", "-t", "1", "--against", outside(variable, "llama-bench")]
-    (row,) = json.loads(codegen("bench", "-m", write_talking_model(tmp_path / "m.gguf"), *flags, "-o", "json"))
+    flags = [
+        "-p",
+        "0",
+        "-n",
+        "2",
+        "-d",
+        "4",
+        "-r",
+        "1",
+        "-t",
+        "1",
+        "--against",
+        outside(variable, "llama-bench"),
+    ]
+    (row,) = json.loads(
+        codegen("bench", "-m", write_talking_model(tmp_path / "m.gguf"), *flags, "-o", "json")
+    )
     assert row["ratio"] > 0 and row["peers"][0]["build_commit"]
 
 
 def test_bad_requests_name_their_cause(model, peer, codegen, tmp_path):
-    other, unreadable = write_model(tmp_path / "other.gguf", "qwen2"), write_model(tmp_path / "unreadable.gguf")
+    other, unreadable = (
+        write_model(tmp_path / "other.gguf", "qwen2"),
+        write_model(tmp_path / "unreadable.gguf"),
+    )
     for flags, status, message in [
         (["-p", "4,x"], 2, "whole numbers"),
         (["-p", "0", "-n", "0"], 1, "nothing to time"),

@@ -17,10 +17,16 @@ def test_info_names_each_tensors_kernel(codegen, kernels, tmp_path):
 
     def rows(*flags):
         lines = [line for line in codegen("info", "-m", path, *flags).splitlines() if line.startswith("|")]
-        return {name: rest for name, *rest in ([cell.strip() for cell in line[1:-1].split("|")] for line in lines)}
+        return {
+            name: rest for name, *rest in ([cell.strip() for cell in line[1:-1].split("|")] for line in lines)
+        }
 
     table, target = rows(), kernels.target
     assert table["blk.0.attn_q.weight"] == ["128 x 128", "Q8_0", f"{target} int8 matmul, Q8_0_R8"]
-    assert table["output.weight"][2] == rows("--no-repack")["blk.0.attn_q.weight"][2] == f"{target} int8 matmul, Q8_0"
+    assert (
+        table["output.weight"][2]
+        == rows("--no-repack")["blk.0.attn_q.weight"][2]
+        == f"{target} int8 matmul, Q8_0"
+    )
     assert table["token_embd.weight"][2] == f"{target} look-up, F32"
     assert table["extra.weight"][2] == "none"

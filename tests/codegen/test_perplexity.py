@@ -15,7 +15,10 @@ from tiny_text import CORPUS
 def files(tmp_path):
     (tmp_path / "text.txt").write_text((CORPUS * 6).replace("\r", "") + "<|im_end|>\n")
     other_norm = {"output_norm.weight": np.linspace(0.5, 1.5, 128, dtype=np.float32)}
-    model, other = write_talking_model(tmp_path / "a.gguf"), write_talking_model(tmp_path / "b.gguf", other_norm)
+    model, other = (
+        write_talking_model(tmp_path / "a.gguf"),
+        write_talking_model(tmp_path / "b.gguf", other_norm),
+    )
     return model, other, tmp_path / "text.txt"
 
 
@@ -48,7 +51,9 @@ def test_the_figures_follow_their_definitions(files, codegen, kernels, monkeypat
     ours, reference = logs
     targets = np.arange(62), chunks[:, 33:].ravel()
     assert figure(output, "PPL") == pytest.approx(np.exp(-ours[targets].mean()), rel=0.002)
-    assert figure(output, "Reference perplexity") == pytest.approx(np.exp(-reference[targets].mean()), rel=0.002)
+    assert figure(output, "Reference perplexity") == pytest.approx(
+        np.exp(-reference[targets].mean()), rel=0.002
+    )
     divergence = (np.exp(reference) * (reference - ours)).sum(axis=1).mean()
     assert figure(output, "Mean KL divergence") == pytest.approx(divergence, rel=0.002)
     agreement = 100 * np.mean(ours.argmax(axis=1) == reference.argmax(axis=1))

@@ -28,26 +28,25 @@ for length in sys.argv[3:]:
 """
 
 
-def peaks(kernels, path, *prompts):
+def peaks(folder, path, *prompts):
     """Before loading, and after each prompt."""
-    folder = kernels.library._name.rpartition("/")[0]
     command = [sys.executable, "-c", PROBE, folder, path, *map(str, prompts)]
     return [int(line) for line in subprocess.check_output(command).split()]
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_loading_holds_one_copy_of_the_weights_that_it_uses(tied, kernels, tmp_path):
+def test_loading_holds_one_copy_of_the_weights_that_it_uses(tied, native_build, tmp_path):
     size = 96 * MB // (4 * 34) // 16 * 16 * (4 * 34)
     table = (Q8_0, (128, size // (4 * 34)), bytes(size))
     tensors = {"token_embd.weight": table, "output.weight": None if tied else table}
     path = write_model(tmp_path / "large.gguf", changes={"context_length": 1 << 17}, tensors=tensors)
-    before, after = peaks(kernels, path, 4)
+    before, after = peaks(native_build, path, 4)
     path.unlink()
     assert size < after - before < size + 45 * MB
 
 
-def test_a_long_prompt_adds_only_its_kv_cache(kernels, tmp_path):
+def test_a_long_prompt_adds_only_its_kv_cache(native_build, tmp_path):
     path = write_model(tmp_path / "long.gguf", "qwen3", {"context_length": 1 << 17})
-    _, usual, long = peaks(kernels, path, 512, 4500)
+    _, usual, long = peaks(native_build, path, 512, 4500)
     cache = 4500 * 2 * 2 * 2 * 64 * np.float16().itemsize  # layers, keys and values, heads, their size
     assert cache / 2 < long - usual < cache + 2 * MB

@@ -176,7 +176,11 @@ ONES = np.ones(128, np.float32)
         ({"llama.block_count": None}, {}, "lacks llama.block_count"),
         ({"llama.block_count": 3}, {}, "'blk.2.attn_norm.weight' is missing"),
         ({"llama.block_count": 1}, {}, "'blk.1.attn_norm.weight' has no place"),
-        ({"llama.feed_forward_length": 192}, {}, r"shape \[128, 160\], where the metadata implies \[128, 192"),
+        (
+            {"llama.feed_forward_length": 192},
+            {},
+            r"shape \[128, 160\], where the metadata implies \[128, 192",
+        ),
         ({}, {"blk.0.ffn_up.bias": np.ones(160, np.float32)}, "'blk.0.ffn_up.bias' has no place"),
         ({}, {"blk.0.attn_q.bias": ONES[:64]}, "'blk.0.attn_q.bias' has the shape"),
         ({}, {"output.weight": np.ones((300, 128), np.float32)}, "'output.weight' has the shape"),
@@ -191,7 +195,12 @@ def test_what_cannot_run_is_refused_by_name(metadata, tensors, message, kernels,
 
 
 def test_features_that_are_turned_off_are_accepted(model, kernels, tmp_path):
-    off = {"expert_count": 0, "attention.causal": True, "attention.sliding_window": CONTEXT, "logit_scale": 1.0}
+    off = {
+        "expert_count": 0,
+        "attention.causal": True,
+        "attention.sliding_window": CONTEXT,
+        "logit_scale": 1.0,
+    }
     with Model.load(write_model(tmp_path / "off.gguf", changes=off), kernels) as other:
         assert np.array_equal(other.logits(TOKENS), model.logits(TOKENS))
 
@@ -213,7 +222,9 @@ def test_mutated_models_run_or_get_one_line(case, kernels, tmp_path):
         if generator.random() < 0.7:
             keys[key] = generator.choice([*numbers, np.int32(-1), 0.0, 1e-38, 3e38, np.nan, "x", [1], True])
         else:
-            values[name] = generator.choice([tensor.T, tensor[1:], tensor[..., :-1], tensor.ravel(), tensor * 1e30])
+            values[name] = generator.choice(
+                [tensor.T, tensor[1:], tensor[..., :-1], tensor.ravel(), tensor * 1e30]
+            )
         try:
             with Model.load(write_gguf(tmp_path / "mutant.gguf", keys, values), kernels, threads=1) as model:
                 assert model.logits(TOKENS[:20]).shape == (20, model.vocabulary)
