@@ -153,7 +153,8 @@ class BlockMemory:
             turned = [transpose(self.let, words) for words in vectors]
         else:
             joined = self.let(concatenate([view_as("uint8", word) for words in vectors for word in words]))
-        for group in range(len(vectors) * self.lanes // rows):
+        # Groups past the matrix's end land on its last group, which must therefore be written after them.
+        for group in reversed(range(len(vectors) * self.lanes // rows)):
             if window.transposed:
                 vector, lane = divmod(group, self.lanes)
                 value = view_as(
