@@ -86,11 +86,6 @@ def _quantize(target: Target) -> Kernel:
     return Kernel("quantize_int16", parameters, stages)
 
 
-def _steps_together(target: Target) -> int:
-    """NEON loads four words of a row at once. Elsewhere, unrolling only invites spills."""
-    return 4 if target.architecture == "aarch64" else 1
-
-
 def _product(
     target: Target,
     rows: int,
@@ -104,15 +99,14 @@ def _product(
 
     A strip is the `vectors` vectors of columns that one register tile covers.
     """
-    lanes, together = target.lanes, _steps_together(target)
-    steps = te.var("steps", "int32")
+    lanes, steps = target.lanes, te.var("steps", "int32")
     cached = te.placeholder((strips, vectors, steps, lanes), "int32", "cached")
     codes = te.placeholder((rows, steps), "int32", "codes")
-    run, step, j = (te.reduce_axis((0, n)) for n in (steps // together, together, _DOT.depth))
+    step, unit, j = (te.reduce_axis((0, n)) for n in (steps, 1, _DOT.depth))
 
     def dot(strip: Expr, row: Expr, v: Expr, lane: Expr) -> Expr:
-        at = run * together + step
-        return te.sum(_DOT.product(cached[strip, v, at, lane], codes[row, at], j), axis=[run, step, j])
+        at = step + unit  # the intrinsic has a loop over steps, but more than one at a time invites spills
+        return te.sum(_DOT.product(cached[strip, v, at, lane], codes[row, at], j), axis=[step, unit, j])
 
     def finished(strip: Expr, row: Expr, v: Expr, lane: Expr) -> Expr:
         return finish(
@@ -121,21 +115,21 @@ def _product(
 
     dots = te.compute((strips, rows, vectors, lanes), dot, "dots")
     sch = schedule_of(te.compute(dots.shape, finished, "result"))
-    strip, *tile, run, step, j = sch.get_loops("dots")
+    strip, *tile, step, _, _ = sch.get_loops("dots")
     sch.reverse_compute_at("result", strip, preserve_unit_loops=True)
     sch.set_scope("dots", 0, "local")
-    sch.reorder(run, *tile)
+    sch.reorder(step, *tile)
     in_registers(sch, sch.get_loops("result")[1:][-3:])
-    in_registers(sch, sch.get_loops(sch.decompose_reduction("dots", run))[1:])
-    sch.tensorize(tile[0], tile_intrinsic(target, _DOT, rows, vectors, together))
+    in_registers(sch, sch.get_loops(sch.decompose_reduction("dots", step))[1:])
+    sch.tensorize(tile[0], tile_intrinsic(target, _DOT, rows, vectors, 1))
 
     def only_for_these_rows(body: Any, parameters: Mapping[str, Expr]) -> Any:
         return tirx.IfThenElse(parameters["rows"] == rows, body, None)
 
-    turn = sch.get(run).loop_var
-    position = (sch.get(strip).loop_var * (steps // together) + turn) * together * vectors + first * steps
+    turn = sch.get(step).loop_var
+    position = (sch.get(strip).loop_var * steps + turn) * vectors + first * steps
     function = prefetching(
-        sch.mod["main"], turn, position, max(1, together * vectors * lanes * 4 // CACHE_LINE)
+        sch.mod["main"], turn, position, max(1, vectors * lanes * 4 // CACHE_LINE)
     )
     return Stage(function, views, only_for_these_rows)
 

@@ -50,7 +50,7 @@ TARGETS = {
     for target in (
         Target("avx512bf16", "x86_64", 16, 32, ("avx512bf16", "avx512vbmi", *_AVX512), "avx512:Bf16", *_WIDE),
         Target("avx512vnni", "x86_64", 16, 32, _AVX512, "avx512:Vnni", *_WIDE),
-        Target("avxvnni", "x86_64", 8, 16, ("avxvnni", *_AVX2), "avx2:Vnni", "x86-64-v3"),
+        Target("avxvnni", "x86_64", 8, 16, ("avxvnni", *_AVX2), "avx2:Vnni", "x86-64-v3", ("+fast-dpwssd",)),
         # vpmaddubsw saturates past two products of 128 and 127.
         Target("avx2", "x86_64", 8, 16, _AVX2, "avx2:Avx2", "x86-64-v3", (), 128, True),
         Target(

@@ -1,7 +1,7 @@
 """64-bit Arm."""
 
 from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
-from rowloom.schedules.vectors import Expr, byte_pattern, convert, llvm, shim, shuffle, view_as
+from rowloom.schedules.vectors import Expr, byte_pattern, llvm, shim, shuffle, view_as
 
 # TVM cannot pass LLVM's bfloat vectors.
 _BFDOT = """
@@ -30,7 +30,7 @@ class Neon(WithHalves):
     def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
         # Both become smlal, which picks a half of the activations' word by itself.
         for half in (0, 1):
-            left = convert("int16", weights >> 16 * half)
+            left = shuffle([view_as("int16", weights)], range(half, 8, 2))
             right = shuffle([view_as("int16", activations)], [half] * 4)
             total = total + llvm("int32x4", "aarch64.neon.smull", left, right)
         return total
