@@ -36,7 +36,8 @@ def hub_errors(repository: str) -> Iterator[None]:
 
 def list_files(repository: str) -> list[str]:
     with hub_errors(repository):
-        return huggingface_hub.list_repo_files(repository)
+        # list_repo_files would retry for 25 s when there is no network.
+        return [file.rfilename for file in huggingface_hub.model_info(repository, timeout=30).siblings or []]
 
 
 def download_gguf(repository: str, name: str) -> list[Path]:

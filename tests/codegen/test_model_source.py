@@ -29,9 +29,10 @@ def requests(tmp_path, monkeypatch):
     """Stand in for the Hub, and record what it is asked for."""
     asked = []
 
-    def list_files(repository):
+    def model_info(repository, timeout):
         asked.append(repository)
-        return FILES if repository.endswith("GGUF") else ["config.json", "model.safetensors"]
+        names = FILES if repository.endswith("GGUF") else ["config.json", "model.safetensors"]
+        return huggingface_hub.ModelInfo(id=repository, siblings=[{"rfilename": name} for name in names])
 
     def download(repository, name):
         asked.append(name)
@@ -44,7 +45,7 @@ def requests(tmp_path, monkeypatch):
         asked.append((source, type))
         out.touch()
 
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr("rowloom.codegen.convert.convert", convert)
     monkeypatch.setenv("ROWLOOM_HOME", str(tmp_path / "home"))
