@@ -40,6 +40,18 @@ def launcher(target):
     return emulator(TARGETS[target].architecture, EMULATED_CPUS[target])
 
 
+def compile_program(source, target, folder, *arguments):
+    """A C program for the platform of a target. `arguments` are zig's."""
+    options = [
+        "-target",
+        find_platform(None, [TARGETS[target]]).zig_triple,
+        "-OReleaseFast",
+        "-fno-compiler-rt",
+    ]
+    zig(["build-exe", *options, "--name", source.stem, *arguments, source, "-lc"], folder)
+    return folder / source.stem
+
+
 class RemoteLibrary:
     """`call` takes integers, floats, and what `put`, `zeros` and `structure` return."""
 
@@ -47,20 +59,7 @@ class RemoteLibrary:
         self.target, self._used = target, 0
         self._work = tempfile.TemporaryDirectory()
         work, address = Path(self._work.name), next(ARENA_ADDRESSES)
-        triple = find_platform(None, [TARGETS[target]]).zig_triple
-        zig(
-            [
-                "cc",
-                "-target",
-                triple,
-                "-O2",
-                Path(__file__).with_name("remote_calls.c"),
-                "-ldl",
-                "-o",
-                "calls",
-            ],
-            work,
-        )
+        program = compile_program(Path(__file__).with_name("remote_calls.c"), target, work)
         libc = ctypes.CDLL(None)
         libc.mmap.restype, libc.mmap.argtypes = ctypes.c_int64, [ctypes.c_int64] * 6
         with (work / "arena").open("w+b") as file:
@@ -69,7 +68,7 @@ class RemoteLibrary:
             assert libc.mmap(address, ARENA_BYTES, access, mmap.MAP_SHARED, file.fileno(), 0) == address
         self._arena = np.ctypeslib.as_array((ctypes.c_uint8 * ARENA_BYTES).from_address(address))
         arguments = [
-            work / "calls",
+            program,
             Path(folder, "librowloom.so"),
             work / "arena",
             str(address),

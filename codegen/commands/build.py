@@ -17,6 +17,11 @@ def build(
     model: ModelOption = None,
     out: Annotated[Path | None, Option(help="The folder to write to. By default, one in the cache.")] = None,
     platform: Annotated[str | None, Option(help="linux-x86_64, linux-arm64 or macos-arm64.")] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="HOST", help="Also write a library for llama.cpp or ik_llama.cpp to preload."),
+    ] = None,
+    static: Annotated[bool, Option("--static", help="Also write a static archive.")] = False,
     emit: Annotated[
         bool, Option("--emit", help="Also save each kernel's TIR, LLVM IR and assembly.")
     ] = False,
@@ -30,4 +35,8 @@ def build(
     if formats is not None and model is not None:
         raise RowloomError("give --formats or --model, not both")
     wanted = formats if model is None else formats_in(GgufFile.open(resolve_model(model)))
-    print(builder.build(target, wanted, out, platform=platform, emit=emit))
+    print(
+        builder.build(
+            target, wanted, out, platform=platform, adapters=adapter or (), static=static, emit=emit
+        )
+    )

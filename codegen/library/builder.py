@@ -5,10 +5,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rowloom.codegen.home import cache_dir
+from rowloom.codegen.library.adapters import Adapter, find_adapters
 from rowloom.codegen.library.contents import Contents, Schedule, find_formats
 from rowloom.codegen.library.machine import Platform, find_platform, find_targets
 from rowloom.codegen.library.units import compile_units, digest, source_digest
@@ -17,6 +18,16 @@ from rowloom.runtime.abi import ABI_VERSION
 from rowloom.schedules.targets import Target
 
 LISTINGS = (".tir", ".ll", ".s")
+EXPORTS = ("rowloom_*",)
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a build holds beside the shared library."""
+
+    adapters: Sequence[Adapter]
+    static: bool
+    listings: bool
 
 
 def build(
@@ -25,43 +36,46 @@ def build(
     out: str | os.PathLike[str] | None = None,
     *,
     platform: str | None = None,
+    adapters: str | Iterable[str] = (),
+    static: bool = False,
     emit: bool = False,
     schedules: Mapping[str, Schedule] | None = None,
 ) -> Path:
     """Build librowloom.so, rowloom.h and manifest.json, and return their folder: `out`, or one in the cache.
 
-    `target` names one or more targets of one architecture, and `formats` is all by default. With `emit`, the
-    folder also gets each kernel's TIR, LLVM IR and assembly. `schedules` overrides tiles, by target.
+    `target` names one or more targets of one architecture, and `formats` is all by default. The folder also
+    gets a library for each host in `adapters`, librowloom.a with `static`, and each kernel's TIR, LLVM IR and
+    assembly with `emit`. `schedules` overrides tiles, by target.
     """
     targets, names = find_targets(target), find_formats(formats)
     system = find_platform(platform, targets)
+    extras = Extras(find_adapters(adapters, system), static, emit)
+    if out is not None:
+        Path(out).mkdir(parents=True, exist_ok=True)  # a bad path is refused before the wait
     chosen = {item: (schedules or {}).get(item.name, Schedule()) for item in targets}
     sources = [source_digest(package) for package in ("schedules", "templates", "codegen.library")]
-    folder = cache_dir() / "builds" / digest(sources, chosen, system, names, emit)
+    folder = cache_dir() / "builds" / digest(sources, chosen, system, names, extras)
     if not folder.exists():
-        _build_into(folder, chosen, system, names, emit)
+        _build_into(folder, chosen, system, names, extras)
     return folder if out is None else _copy(folder, Path(out))
 
 
 def _build_into(
-    folder: Path, schedules: Mapping[Target, Schedule], platform: Platform, formats: list[str], emit: bool
+    folder: Path, schedules: Mapping[Target, Schedule], platform: Platform, formats: list[str], extras: Extras
 ) -> None:
-    from rowloom.codegen.library.linking import link, render_glue  # Jinja2 would slow a cached build
-
     contents = [Contents(target, platform, formats, schedule) for target, schedule in schedules.items()]
     units = list(dict.fromkeys(unit for part in contents for unit in part.units))
-    compile_units(units, emit)
+    compile_units(units, extras.listings)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, bar("Linking"):
         work, draft = Path(scratch), Path(scratch, "build")
         draft.mkdir()
-        inputs = [*render_glue(contents, work), *(unit.stem.with_suffix(".o") for unit in units)]
-        for made in (link(platform, inputs, "rowloom", work, ["rowloom_*"]), work / "rowloom.h"):
-            shutil.copy(made, draft)
+        for made in _link_all(contents, [unit.stem.with_suffix(".o") for unit in units], extras, work):
+            shutil.move(made, draft)
         (draft / "manifest.json").write_text(
             json.dumps(_manifest(contents, platform, formats), indent=1) + "\n"
         )
-        for unit in units if emit else ():
+        for unit in units if extras.listings else ():
             (draft / "kernels").mkdir(exist_ok=True)
             name = unit.symbol(next(iter(unit.signatures)))
             for suffix in LISTINGS:
@@ -71,6 +85,30 @@ def _build_into(
         except OSError:
             if not folder.exists():  # else another process has just built the same
                 raise
+
+
+def _link_all(contents: Sequence[Contents], kernels: list[Path], extras: Extras, work: Path) -> list[Path]:
+    """Make the libraries and the files that describe them, in `work`."""
+    # Jinja2 would slow a cached build.
+    from rowloom.codegen.library.glue import render, render_glue
+    from rowloom.codegen.library.linking import archive, compile_c, link
+
+    platform = contents[0].platform
+    objects = [*compile_c(platform, render_glue(contents, work)), *kernels]
+    made = [link(platform, objects, "rowloom", work, EXPORTS)]
+    libraries = [("rowloom", "SHARED", made[-1].name)]
+    if extras.static:
+        made.append(archive(platform, objects, "rowloom", work, EXPORTS))
+        libraries.append(("static", "STATIC", made[-1].name))
+    if extras.adapters:
+        render("adapters", work)
+    for adapter in extras.adapters:
+        own = compile_c(platform, [work / source for source in adapter.sources])
+        # The host keeps pointers into an adapter, so it must never be unloaded.
+        made.append(
+            link(platform, [*objects, *own], adapter.library, work, adapter.exports, ["-z", "nodelete"])
+        )
+    return [*made, work / "rowloom.h", *render("packaging", work, libraries=libraries)]
 
 
 def _manifest(contents: Sequence[Contents], platform: Platform, formats: list[str]) -> dict[str, object]:

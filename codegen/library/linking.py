@@ -1,77 +1,89 @@
-"""Rendering the C glue, and compiling and linking it with the compiler that the ziglang package ships."""
+"""Compiling C and linking, with the compiler that the ziglang package ships."""
 
 import os
 import subprocess
-import sys
+import tempfile
 from collections.abc import Sequence
-from dataclasses import fields
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
 from pathlib import Path
-from typing import Any
-
-import jinja2
 
 from rowloom.codegen.home import cache_dir
-from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.library.machine import Platform
-from rowloom.runtime.abi import ABI_VERSION
-from rowloom.schedules.formats import UNIT
-from rowloom.schedules.tiles import MOST_TILE_TOKENS, MatmulTiles, Tiles
+from rowloom.codegen.library.symbols import keep_private
+from rowloom.codegen.library.units import digest
+from rowloom.runtime.threads import default_threads
 
+ZIG = Path(str(resources.files("ziglang") / "zig"))
 C_FLAGS = (
     *("-std=gnu11", "-O2", "-g0", "-fPIC", "-Wall", "-Werror", "-Wno-missing-braces", "-fno-strict-aliasing"),
     *("-fvisibility=hidden", '-DROWLOOM_API=__attribute__((visibility("default")))'),
 )
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("rowloom.templates", ""),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
 
 
 def zig(arguments: Sequence[str | Path], folder: Path) -> None:
-    caches = {f"ZIG_{kind}_CACHE_DIR": str(cache_dir() / "zig") for kind in ("GLOBAL", "LOCAL")}
-    command = [sys.executable, "-P", "-m", "ziglang", *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, env={**caches, **os.environ}, capture_output=True, text=True)
+    # Only the stubs of libc are worth keeping, and they go to the global cache.
+    with tempfile.TemporaryDirectory() as local:
+        caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": local}
+        done = subprocess.run([ZIG, *arguments], cwd=folder, env=os.environ | caches, capture_output=True)
     if done.returncode:
-        raise ChildProcessError(f"the C compiler failed: {done.stderr.strip()}")
+        raise ChildProcessError(f"the C compiler failed: {done.stderr.decode(errors='replace').strip()}")
 
 
-def render_glue(contents: Sequence[Contents], folder: Path) -> list[str]:
-    """Write every top-level C template to `folder`, and return the names of the sources among them."""
-    units = dict.fromkeys(unit for part in contents for unit in part.units)
-    context: dict[str, Any] = {
-        "abi_version": ABI_VERSION,
-        "unit": UNIT,
-        "most_tile_tokens": MOST_TILE_TOKENS,
-        "tile_names": [field.name for field in fields(Tiles)],
-        "matmul_tile_names": [field.name for field in fields(MatmulTiles)],
-        "operators": contents[0].operators(),
-        "prototypes": {unit.symbol(name): text for unit in units for name, text in unit.signatures.items()},
-        "sets": [part.table() for part in contents],
-    }
-    templates = TEMPLATES.list_templates(
-        filter_func=lambda name: "/" not in name and name.endswith((".c.j2", ".h.j2"))
-    )
-    for template in templates:
-        (folder / template.removesuffix(".j2")).write_text(TEMPLATES.get_template(template).render(context))
-    return [template.removesuffix(".j2") for template in templates if template.endswith(".c.j2")]
+def compile_c(platform: Platform, sources: Sequence[Path]) -> list[Path]:
+    """The objects, in the cache, of sources whose headers lie beside them."""
+    objects = cache_dir() / "glue"
+    objects.mkdir(parents=True, exist_ok=True)
+
+    def compile_one(source: Path) -> Path:
+        texts = [(path.name, path.read_bytes()) for path in (source, *sorted(source.parent.glob("*.h")))]
+        result = objects / f"{source.stem}-{digest(texts, platform, C_FLAGS, ZIG.stat().st_size)}.o"
+        if not result.exists():
+            with tempfile.TemporaryDirectory(dir=objects) as scratch:
+                draft = Path(scratch, "draft.o")
+                options = ["-target", platform.zig_triple, *C_FLAGS]
+                zig(["cc", *options, "-c", source.name, "-o", draft], source.parent)
+                draft.replace(result)
+        return result
+
+    with ThreadPoolExecutor(default_threads()) as pool:
+        return list(pool.map(compile_one, sources))
 
 
 def link(
-    platform: Platform, inputs: Sequence[str | Path], name: str, folder: Path, exports: Sequence[str]
+    platform: Platform,
+    objects: Sequence[Path],
+    name: str,
+    folder: Path,
+    exports: Sequence[str],
+    flags: Sequence[str] = (),
 ) -> Path:
-    """Make the shared library lib`name` in `folder`. On Linux it exports only what the patterns match."""
+    """Make the shared library lib`name` in `folder`. It exports only what the patterns match."""
     library = f"lib{name}{platform.suffix}"
-    (folder / "exports.map").write_text(f"{{ global: {'; '.join(exports)}; local: *; }};\n")
-    if platform.suffix == ".dylib":
-        flags = [f"-Wl,-install_name,@rpath/{library}"]
+    if platform.suffix == ".dylib":  # this linker takes no list of exports
+        objects = keep_private(objects, exports, folder / name)
+        flags = [*flags, "-install_name", f"@rpath/{library}", "-fstrip"]
     else:
-        flags = [
-            f"-Wl,-soname,{library}",
-            "-Wl,--version-script=exports.map",
-            "-Wl,-Bsymbolic",
-            "-Wl,-z,defs",
-        ]
-    zig(["cc", "-target", platform.zig_triple, "-shared", *C_FLAGS, *flags, *inputs, "-o", library], folder)
+        (folder / "exports.map").write_text(f"{{ global: {'; '.join(exports)}; local: *; }};\n")
+        flags = [*flags, "--version-script", "exports.map", "-Bsymbolic", "-z", "defs", "-fno-strip"]
+    # Building zig's own run-time libraries would take 15 s, and nothing here needs them.
+    options = [
+        "-dynamic",
+        "-target",
+        platform.zig_triple,
+        "-OReleaseFast",
+        "-fno-compiler-rt",
+        "-fno-ubsan-rt",
+    ]
+    zig(["build-lib", *options, "--name", name, *flags, *objects, "-lc"], folder)
     return folder / library
+
+
+def archive(
+    platform: Platform, objects: Sequence[Path], name: str, folder: Path, exports: Sequence[str]
+) -> Path:
+    """Make the static library lib`name` in `folder`. No name in it but the exports can clash with a user's."""
+    kind = "darwin" if platform.suffix == ".dylib" else "gnu"
+    members = keep_private(objects, exports, folder / name)
+    zig(["ar", f"--format={kind}", "rcsD", f"lib{name}.a", *members], folder)
+    return folder / f"lib{name}.a"

@@ -1,0 +1,45 @@
+"""Adapters: libraries that another runtime preloads to run its matrix products on our kernels."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rowloom.codegen.library.machine import Platform
+from rowloom.runtime.errors import RowloomError
+
+
+@dataclass(frozen=True)
+class Adapter:
+    host: str
+    library: str  # without "lib" and the suffix
+    sources: tuple[str, ...]  # in templates/adapters
+    exports: tuple[str, ...]
+
+
+ADAPTERS = (
+    Adapter(
+        "llama.cpp",
+        "rowloom-llama",
+        ("host.c", "llama_join.c", "llama_weights.c", "llama_products.c"),
+        ("ggml_backend_init", "_Z39ggml_backend_cpu_get_extra_buffer_typesv"),
+    ),
+    Adapter(
+        "ik_llama.cpp",
+        "rowloom-ik",
+        ("host.c", "ik_graphs.c", "ik_products.c"),
+        ("ggml_graph_compute", "iqk_*"),
+    ),
+)
+
+
+def find_adapters(names: str | Iterable[str], platform: Platform) -> list[Adapter]:
+    """Adapters by their hosts' names, in any case. A name may be several, with commas."""
+    listed = ",".join([names] if isinstance(names, str) else names)
+    wanted = {name.strip().lower() for name in listed.split(",")} if listed else set()
+    hosts = [adapter.host for adapter in ADAPTERS]
+    if unknown := wanted.difference(hosts):
+        raise RowloomError(f"unknown adapter {min(unknown)!r}; choose from {', '.join(hosts)}")
+    if wanted and not platform.name.startswith("linux"):
+        raise RowloomError(
+            f"there are no adapters for {platform.name}; build for Linux, or without --adapter"
+        )
+    return [adapter for adapter in ADAPTERS if adapter.host in wanted]

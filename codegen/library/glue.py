@@ -1,0 +1,49 @@
+"""Rendering the templates: the C around the kernels, and the files that build systems read."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rowloom.codegen.library.contents import Contents
+from rowloom.runtime.abi import ABI_VERSION
+from rowloom.schedules.formats import UNIT
+from rowloom.schedules.tiles import MOST_TILE_TOKENS, MatmulTiles, Tiles
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("rowloom.templates", ""),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+def render(group: str, folder: Path, **context: Any) -> list[Path]:
+    """Write the templates of one subfolder, or of "" for the top level, to `folder`."""
+    written = []
+    for template in TEMPLATES.list_templates(extensions=["j2"]):
+        parent, _, name = template.removesuffix(".j2").rpartition("/")
+        if parent == group:
+            written.append(folder / name)
+            text = TEMPLATES.get_template(template).render(context, abi_version=ABI_VERSION)
+            written[-1].write_text(text, encoding="utf-8")
+    return written
+
+
+def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
+    """Write the library's C to `folder`, and return the sources among it."""
+    units = dict.fromkeys(unit for part in contents for unit in part.units)
+    written = render(
+        "",
+        folder,
+        unit=UNIT,
+        most_tile_tokens=MOST_TILE_TOKENS,
+        tile_names=[field.name for field in fields(Tiles)],
+        matmul_tile_names=[field.name for field in fields(MatmulTiles)],
+        operators=contents[0].operators(),
+        prototypes={unit.symbol(name): text for unit in units for name, text in unit.signatures.items()},
+        sets=[part.table() for part in contents],
+    )
+    return [path for path in written if path.suffix == ".c"]
