@@ -1,4 +1,4 @@
-"""The steps of tiled attention. templates/attention.c.j2 runs them for each page of the cache.
+"""The steps of tiled attention. templates/attention_tile.c.j2 runs them for each page of the cache.
 
 Queries, keys, values and softmax weights are int16 codes with a scale for each vector, because most CPUs
 multiply those twice as fast as floats. Scores are in powers of two.
@@ -19,11 +19,16 @@ from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles import Tiles
 from rowloom.schedules.vectors import Expr, convert, view_as
 
+LONGEST_PAGE = 256  # past it, a page's weighted values could overflow 32 bits
+
 _DOT = Dot("int16")
 _ZERO = tirx.const(0, "float32")
 
 
 def attention_kernels(target: Target, tiles: Tiles) -> list[Kernel]:
+    vectors, page = tiles.attention_vectors, tiles.attention_page
+    if vectors.bit_count() != 1 or page % max(16, vectors * target.lanes) or page > LONGEST_PAGE:
+        raise ValueError(f"attention needs 2^k vectors that tile a page of at most {LONGEST_PAGE}: {tiles}")
     return [
         _rope("rope_adjacent", target, adjacent=True),
         _rope("rope_neox", target, adjacent=False),
@@ -97,7 +102,8 @@ def _product(
 ) -> Stage:
     """`result[row, column] = finish(codes[row] . cached[column], row, column)`, if there are `rows` rows.
 
-    A strip is the `vectors` vectors of columns that one register tile covers.
+    A strip is the `vectors` vectors of columns that one register tile covers. The first is vector
+    `first` of all that the kernel reads, which tells how far its prefetching has come.
     """
     lanes, steps = target.lanes, te.var("steps", "int32")
     cached = te.placeholder((strips, vectors, steps, lanes), "int32", "cached")
@@ -109,9 +115,8 @@ def _product(
         return te.sum(_DOT.product(cached[strip, v, at, lane], codes[row, at], j), axis=[step, unit, j])
 
     def finished(strip: Expr, row: Expr, v: Expr, lane: Expr) -> Expr:
-        return finish(
-            convert("float32", dots(strip, row, v, lane)), row, (strip * vectors + v) * lanes + lane
-        )
+        column = (strip * vectors + v) * lanes + lane
+        return finish(convert("float32", dots(strip, row, v, lane)), row, column)
 
     dots = te.compute((strips, rows, vectors, lanes), dot, "dots")
     sch = schedule_of(te.compute(dots.shape, finished, "result"))
@@ -128,9 +133,7 @@ def _product(
 
     turn = sch.get(step).loop_var
     position = (sch.get(strip).loop_var * steps + turn) * vectors + first * steps
-    function = prefetching(
-        sch.mod["main"], turn, position, max(1, vectors * lanes * 4 // CACHE_LINE)
-    )
+    function = prefetching(sch.mod["main"], turn, position, max(1, vectors * lanes * 4 // CACHE_LINE))
     return Stage(function, views, only_for_these_rows)
 
 

@@ -13,7 +13,7 @@ from rowloom.schedules.vectors import Expr
 Combine = Callable[[Expr, Expr], Expr]
 
 
-def vector(name: str, length: Expr = 1, dtype: str = "float32") -> Any:
+def vector(name: str, length: Expr, dtype: str = "float32") -> Any:
     """The input behind the pointer `name`."""
     return te.placeholder((length,), dtype, name)
 
@@ -53,7 +53,6 @@ def elementwise(
     widths: Sequence[int],
     to: str = "y",
     offset: Expr = 0,
-    views: Mapping[str, View] | None = None,
 ) -> list[Stage]:
     """`to[offset + i] = element(i)`, in vectors of each width in turn. The last width divides n."""
 
@@ -61,7 +60,7 @@ def elementwise(
         result = te.compute((count, width), lambda k, lane: element(start + k * width + lane), "result")
         sch = schedule_of(result)
         sch.vectorize(sch.get_loops("result")[-1])
-        return Stage(sch.mod["main"], {**(views or {}), "result": View(to, offset + start)})
+        return Stage(sch.mod["main"], {"result": View(to, offset + start)})
 
     return [stage(*run) for run in runs(n, widths)]
 
@@ -77,12 +76,7 @@ class Reductions:
         return self.reduce(term, n, widths, lambda a, b: a + b, tirx.const(0, "float32"))
 
     def reduce(
-        self,
-        term: Callable[[Expr], Expr],
-        n: Expr,
-        widths: Sequence[int],
-        combine: Combine,
-        first: Expr,
+        self, term: Callable[[Expr], Expr], n: Expr, widths: Sequence[int], combine: Combine, first: Expr
     ) -> Expr:
         """`term(i)` combined over all i. Every lane starts from `first`."""
 
@@ -96,10 +90,8 @@ class Reductions:
 
     def along(self, term: Callable[..., Expr], count: Expr, width: int, combine: Combine, first: Expr) -> Any:
         """For each lane, `term(k, lane)` combined over k."""
-        k, reducer = (
-            te.reduce_axis((0, count), "k"),
-            te.comm_reducer(lambda a, b: combine(a, b), lambda _: first),
-        )
+        k = te.reduce_axis((0, count), "k")
+        reducer = te.comm_reducer(lambda a, b: combine(a, b), lambda _: first)  # TVM counts the parameters
         self.loops.append(f"partial{len(self.loops)}")
         return te.compute((width,), lambda lane: reducer(term(k, lane), axis=k), self.loops[-1])
 

@@ -27,7 +27,7 @@ class Layer:
 
 
 class Sequence:
-    """Random inputs for a layer, and its cache. All memory that needs no initial value starts as NaN."""
+    """Random inputs for a layer, and its cache. The cache and the shared memory start as NaN."""
 
     def __init__(self, library, layer, length, team=lone_team):
         self.library, self.layer, rng = library, layer, np.random.default_rng(length)
@@ -140,7 +140,7 @@ def test_tokens_without_outputs_only_fill_the_cache(library):
 def test_keys_with_huge_biases_keep_their_precision(library):
     sequence = Sequence(library, Layer(2, 1, 64, 0), 60)
     sequence.k[..., :4] += 200
-    sequence.check(sequence.run(60), tolerance=0.03)  # keys in f16 give 0.1
+    sequence.check(sequence.run(60), tolerance=0.03)  # keys in f16 give 0.04
 
 
 def test_sums_do_not_overflow_when_all_codes_agree(library):
