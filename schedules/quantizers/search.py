@@ -4,13 +4,14 @@ Tensors are indexed [tile, block, ..., lane], and a lane is a row, so no sum run
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from tvm import te, tirx
 
 from rowloom.schedules.formats import Format
 from rowloom.schedules.targets.portable import Portable
-from rowloom.schedules.vectors import Expr, view_as
+from rowloom.schedules.vectors import Expr, constant, view_as
 
 TINY = 1e-30  # smaller divisors count as zero
 EXPONENT_BITS = 0x7F800000
@@ -31,18 +32,15 @@ class Levels:
     def nearest(self, x: Expr) -> Expr:
         if self.evenly_spaced:
             return _round_within(x, self.values[0], self.values[-1])
-        return self._pick(x, float)
+        if self.values != [-level for level in reversed(self.values)]:
+            return _pick(x, self.values, float)
+        magnitude = _pick(tirx.abs(x), [level for level in self.values if level >= 0], float)
+        return view_as("float32", view_as("int32", magnitude) | view_as("int32", x) & constant(1 << 31))
 
     def nearest_code(self, x: Expr) -> Expr:
         if self.evenly_spaced:
             return self.nearest(x).astype("int32") - self.by_code[0]
-        return self._pick(x, self.by_code.index)
-
-    def _pick(self, x: Expr, label: Callable[[int], float]) -> Expr:
-        picked: Expr = label(self.values[0])
-        for below, level in zip(self.values, self.values[1:], strict=False):
-            picked = tirx.Select(x > (below + level) / 2, label(level), picked)
-        return picked
+        return _pick(x, self.values, self.by_code.index)
 
     def candidates(self) -> list[float]:
         """The levels, and points between them, at which to try putting a run's largest weight."""
@@ -103,6 +101,14 @@ def quantities(x: Any, importance: Any, format: Format, primitives: Portable) ->
 
 def is_not_finite(value: Expr) -> Expr:
     return ((view_as("int32", value) & EXPONENT_BITS) == EXPONENT_BITS).astype("int32")
+
+
+def _pick(x: Expr, levels: list[int], label: Callable[[int], float]) -> Expr:
+    """The label of the level nearest to x."""
+    picked: Expr = label(levels[0])
+    for below, level in pairwise(levels):
+        picked = tirx.Select(x > (below + level) / 2, label(level), picked)
+    return picked
 
 
 def _round_within(x: Expr, low: int, high: int) -> Expr:
