@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf_header import DAMAGED, MAX_TENSORS, TensorEntry, parse_header
+from rowloom.runtime.memory import HUGE_PAGE
 from rowloom.runtime.tensor import Tensor
 from rowloom.runtime.tensor_types import TYPES_BY_ID, TensorType
 
@@ -43,8 +44,10 @@ class StoredTensor:
         """Drop the pages of `data[start:stop]` from memory. Reading them again loads them again."""
         start, stop, _ = slice(start, stop).indices(self.data.size)
         if start < stop:
-            first_page = (self.offset + start) // mmap.PAGESIZE * mmap.PAGESIZE
-            self.mapping.madvise(mmap.MADV_DONTNEED, first_page, self.offset + stop - first_page)
+            # Reading one byte can map the whole huge page around it.
+            first_page = (self.offset + start) // HUGE_PAGE * HUGE_PAGE
+            size = self.offset + stop - first_page
+            self.mapping.madvise(mmap.MADV_DONTNEED, first_page, size + -size % HUGE_PAGE)
 
 
 @dataclass(eq=False, repr=False)
