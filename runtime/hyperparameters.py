@@ -96,9 +96,23 @@ class Hyperparameters:
     def raw(self, key: str) -> object:
         return self._file.metadata.get(self._prefix + key)
 
+    def windows(self, period: int) -> list[int]:
+        """Each layer's window. Unless the file says otherwise, one layer in `period` has none."""
+        key, window = "attention.sliding_window_pattern", self.window()
+        local = self.raw(key)
+        if not isinstance(local, list):
+            period = self.count(key, MAX_LAYERS, period)
+            local = [(index + 1) % period for index in range(self.layers)]
+        if len(local) != self.layers or not isinstance(local[0], int):
+            raise self.error(key, f"does not hold a flag for each layer; {DAMAGED}")
+        return [window if flag else 0 for flag in local]
+
     def window(self) -> int:
         """How many positions a sliding window sees; 0 without one."""
         return self.count("attention.sliding_window", (1 << 31) - 1, default=0, minimum=0)
+
+    def ignore(self, key: str) -> None:
+        self._use(key)
 
     def refuse_unread(self) -> None:
         """Call once the architecture has read all that it implements."""

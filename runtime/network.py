@@ -10,6 +10,7 @@ from rowloom.runtime.operations import Buffer, Finish, Linear
 from rowloom.runtime.plan import FLOAT, Plan
 from rowloom.runtime.rope import Pairing, Rope, scaled_rope
 from rowloom.runtime.tensor import Tensor
+from rowloom.runtime.tokenizer import MAX_VOCABULARY
 from rowloom.runtime.weights import WeightStore
 
 EMBEDDINGS = "token_embd.weight"
@@ -73,7 +74,7 @@ class Network(Scope):
 
     def __init__(self, sizes: Hyperparameters, weights: WeightStore, plan: Plan) -> None:
         super().__init__(sizes, weights, plan)
-        self.vocabulary = weights.rows(EMBEDDINGS)
+        self.vocabulary = weights.rows(EMBEDDINGS, MAX_VOCABULARY)
         self._tied: Tensor | None = None
 
     def rope(self, pairing: Pairing) -> Rope:
@@ -108,7 +109,7 @@ class Layer(Scope):
 
     def __init__(self, sizes: Hyperparameters, weights: WeightStore, plan: Plan, index: int) -> None:
         super().__init__(sizes, weights, plan, f"blk.{index}.")
-        self.index = index
+        self._index = index
 
     def attention(
         self, source: Normed, rope: Rope, head_norms: bool = False, window: int = 0, scale: float = 0.0
@@ -124,7 +125,7 @@ class Layer(Scope):
         q, k, v = map(plan.buffer, ("queries", "keys", "values"), rows)
 
         # Later tokens need only the keys and values of the last layer.
-        last = self.index == sizes.layers - 1
+        last = self._index == sizes.layers - 1
         self._project(source, linears, [q, k, v], first_for_outputs=last)
         plan.for_outputs = last
 

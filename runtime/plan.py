@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.kv_cache import KvCache
 from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.runtime.operations import KINDS, Attend, Buffer, Linear, Operation, Step
 from rowloom.runtime.rope import Rope
 from rowloom.runtime.team import Team
 
 FLOAT = 4
+LEAST_CAPACITY = 8192  # positions; a whole 128K context may pass a limit on address space
 
 
 class Plan:
@@ -27,7 +29,8 @@ class Plan:
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self._angles: dict[Rope, NDArray[np.float32]] = {}
         self._held: list[object] = []
-        self._shared_size = self._scratch_size = 0
+        self._caches: list[KvCache] = []
+        self._capacity = self._shared_size = self._scratch_size = 0
         self._step = Step(angles_position=-self.batch)
 
     def buffer(self, role: str, width: int) -> Buffer:
@@ -57,14 +60,10 @@ class Plan:
         self._operations.append(Operation(kind, self.for_outputs, ctypes.addressof(arguments)))
 
     def add_attention(self, arguments: Attend) -> None:
-        """Append attention over a new cache, which takes memory only as positions are used."""
-        sizes = (ctypes.c_size_t * 3)()
-        self._library.rowloom_attention_sizes(ctypes.byref(arguments), ctypes.c_int64(self.context), sizes)
-        way_out = f"use a context (-c) shorter than {self.context} tokens"
-        cache = reserve(sizes[0], "a layer's KV cache", way_out, huge_pages=False)
-        self._held.append(cache)
-        arguments.cache = cache.ctypes.data
-        self._need(sizes[1], sizes[2])
+        """Append attention over a new cache."""
+        cache = KvCache(self._library, arguments)
+        self._caches.append(cache)
+        self._need(cache.shared_size, cache.scratch_size)
         self.add(arguments)
 
     def finish(self, team: Team) -> None:
@@ -80,6 +79,11 @@ class Plan:
 
     def run(self, ids: int, tokens: int, position: int, logits: int, outputs: int) -> None:
         """Evaluate one batch. `ids` and `logits` are addresses."""
+        if position + tokens > self._capacity:
+            capacity = min(self.context, max(LEAST_CAPACITY, 2 * (position + tokens)))
+            for cache in self._caches:
+                cache.grow(capacity, position)
+            self._capacity = capacity
         step = self._step
         if not 0 <= position - step.angles_position <= self.batch - tokens:
             step.angles_position = -self.batch  # in case of an interrupt

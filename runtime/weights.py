@@ -58,8 +58,11 @@ class WeightStore:
     def __contains__(self, name: str) -> bool:
         return name in self._file.tensors
 
-    def rows(self, name: str) -> int:
-        return math.prod(self._stored(name).shape[1:])
+    def rows(self, name: str, maximum: int) -> int:
+        rows = math.prod(self._stored(name).shape[1:])
+        if rows > maximum:
+            raise self._file.error(f"tensor {name!r} has {rows} rows, over the limit of {maximum}; {DAMAGED}")
+        return rows
 
     def vector(self, name: str, size: int, positive: bool = False) -> NDArray[np.float32]:
         stored = self._take(name, (size,))

@@ -18,6 +18,12 @@ SIZES = {
     "vocab_size": 301,
 }
 WIDE_HEADS = {"attention.key_length": 64, "attention.value_length": 64, "rope.freq_base": 1e6}
+ODD = {
+    "embedding_length": 54,
+    "feed_forward_length": 37,
+    "attention.head_count": 3,
+    "attention.head_count_kv": 1,
+}
 EXPERTS = {"expert_count": 8, "expert_used_count": 3}
 GEMMA = WIDE_HEADS | {"block_count": 7, "attention.sliding_window": 8}
 LINEAR = {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
@@ -31,8 +37,9 @@ CASES = {
     "llama-3": ("llama", {"rope.freq_base": 5e5}, {"rope_freqs"}),
     "llama-linear": ("llama", LINEAR | {"attention.head_count_kv": 4}, {"qkv_bias", "output_bias"}),
     "llama-yarn": ("llama", YARN | {"attention.head_count_kv": 1}, set()),
+    "llama-odd": ("llama", ODD, {"output"}),
     "mixtral": ("llama", EXPERTS, {"output"}),
-    "qwen2": ("qwen2", {"rope.freq_base": 1e6}, {"qkv_bias"}),
+    "qwen2": ("qwen2", {"rope.freq_base": 1e6, "use_parallel_residual": True}, {"qkv_bias"}),
     "qwen3": ("qwen3", WIDE_HEADS | YARN, {"output"}),
     "qwen3moe": ("qwen3moe", WIDE_HEADS | EXPERTS | {"expert_feed_forward_length": 96}, {"output"}),
     "gemma3": ("gemma3", GEMMA | LINEAR, set()),

@@ -1,6 +1,5 @@
 """Gemma 3's text model: five local layers to each global one, norms around each sublayer, and GeGLU."""
 
-from rowloom.runtime.hyperparameters import MAX_LAYERS
 from rowloom.runtime.network import Network
 from rowloom.runtime.operations import Finish
 from rowloom.runtime.rope import Pairing, plain_rope
@@ -10,15 +9,12 @@ LAYERS_OF_27B = 62  # it scales its queries by width / heads, and no key says so
 
 def describe(net: Network) -> None:
     sizes = net.sizes
-    local_window = sizes.window()
-    period = sizes.count("attention.sliding_window_pattern", MAX_LAYERS, 6)
     scale = (sizes.width / sizes.heads if sizes.layers == LAYERS_OF_27B else sizes.head_size) ** -0.5
     global_rope = net.rope(Pairing.HALVES)
     local_rope = plain_rope(sizes, Pairing.HALVES, "rope.freq_base_swa")
 
     x = net.embed(scale=sizes.width**0.5)
-    for layer in net.layers():
-        window = local_window if (layer.index + 1) % period else 0
+    for layer, window in zip(net.layers(), sizes.windows(period=6), strict=True):
         rope = local_rope if window else global_rope
         attended = layer.attention(
             layer.norm("attn_norm", x), rope, head_norms=True, window=window, scale=scale

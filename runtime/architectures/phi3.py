@@ -7,7 +7,7 @@ from rowloom.runtime.rope import Pairing
 
 def describe(net: Network) -> None:
     # Converters have written wrong windows into these files, so llama.cpp attends to the whole context.
-    net.sizes.window()
+    net.sizes.ignore("attention.sliding_window")
 
     rope = net.rope(Pairing.HALVES)
     x = net.embed()

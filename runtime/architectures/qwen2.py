@@ -6,6 +6,8 @@ from rowloom.runtime.rope import Pairing
 
 
 def describe(net: Network) -> None:
+    net.sizes.ignore("use_parallel_residual")  # set in early files, and never true of the model
+
     rope = net.rope(Pairing.HALVES)
     x = net.embed()
     for layer in net.layers():

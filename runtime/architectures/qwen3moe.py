@@ -7,10 +7,9 @@ from rowloom.runtime.rope import Pairing
 
 def describe(net: Network) -> None:
     sizes = net.sizes
-    even_share = sizes.count("feed_forward_length", MAX_WIDTH, 0, minimum=0) // sizes.count(
-        "expert_used_count", MAX_EXPERTS
+    expert_width = sizes.count("expert_feed_forward_length", MAX_WIDTH, default=0, minimum=0) or (
+        sizes.count("feed_forward_length", MAX_WIDTH) // sizes.count("expert_used_count", MAX_EXPERTS)
     )
-    expert_width = sizes.count("expert_feed_forward_length", MAX_WIDTH, even_share or None)
 
     rope = net.rope(Pairing.HALVES)
     x = net.embed()

@@ -8,7 +8,7 @@ from rowloom.runtime.architectures import ARCHITECTURES
 from tiny_models import CASES, CONTEXT, TOKENS, describe, write_model
 
 PROMPT = 30
-TOLERANCE = 0.03  # logits spread by 1, and both sides keep keys and values in 16 bits
+TOLERANCE = 0.04  # logits spread by 1; llama.cpp rounds its attention to float16
 
 # The first logits that llama.cpp b9222 gives for the last of TOKENS.
 PINNED = {
@@ -16,6 +16,7 @@ PINNED = {
     "llama-3": [-0.018, 2.888, 0.008, 0.01, 0.445, -0.075, -0.039, 0.897],
     "llama-linear": [0.037, -0.301, -0.405, -0.627, -0.583, -0.981, -0.413, -0.522],
     "llama-yarn": [-0.187, 1.841, 0.013, -0.671, -1.898, 0.327, -0.568, 0.414],
+    "llama-odd": [0.727, -0.676, -0.413, -0.317, 0.211, -1.236, 0.749, 0.487],
     "mixtral": [1.556, 0.633, 1.079, 0.14, -0.583, -0.169, -1.242, 1.138],
     "qwen2": [-0.514, 0.278, 0.15, -1.424, -0.109, -0.692, -0.576, -0.806],
     "qwen3": [0.508, -0.566, -1.908, 0.379, -0.176, 0.728, 0.451, 0.32],

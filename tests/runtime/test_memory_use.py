@@ -26,6 +26,27 @@ for length in sys.argv[3:]:
     model.evaluate([7] * int(length))
     peak()
 """
+CAPPED = """
+import pathlib, random, re, resource, sys
+from rowloom.runtime import Kernels, Model, RowloomError
+
+kernels, path = Kernels.load(sys.argv[1]), pathlib.Path(sys.argv[2])
+cap = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", open("/proc/self/status").read())[1]) + (500 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+whole, generator = path.read_bytes(), random.Random(0)
+header = whole.index(b"output.weight", whole.index(b"output_norm")) + 50
+for mutations in [0, *[1] * 300]:
+    data = bytearray(whole)
+    for _ in range(mutations):
+        data[generator.randrange(header)] = generator.choice([0, 1, 2, 8, 30, 64, 127, 255])
+    path.write_bytes(data)
+    try:
+        with Model.load(path, kernels, threads=1) as model:
+            model.logits([1, 2, 3])
+        print("ran")
+    except RowloomError as error:
+        print(error)
+"""
 
 
 def peaks(folder, path, *prompts):
@@ -50,3 +71,10 @@ def test_a_long_prompt_adds_only_its_kv_cache(native_build, tmp_path):
     _, usual, long = peaks(native_build, path, 512, 4500)
     cache = 4500 * 2 * 2 * 2 * 64 * np.float16().itemsize  # layers, keys and values, heads, their size
     assert cache / 2 < long - usual < cache + 2 * MB
+
+
+def test_a_huge_context_and_damaged_headers_fit_under_a_memory_cap(native_build, tmp_path):
+    path = write_model(tmp_path / "model.gguf", "qwen3moe", {"block_count": 1, "context_length": 1 << 24})
+    lines = subprocess.check_output([sys.executable, "-c", CAPPED, native_build, path]).splitlines()
+    assert len(lines) == 301 and lines[0] == b"ran"
+    assert sum(line.startswith(bytes(path)) for line in lines) == 301 - lines.count(b"ran") > 150

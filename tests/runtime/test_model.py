@@ -42,6 +42,23 @@ def test_rewinding_forgets_the_rest(model):
     assert model.tokens == [*TOKENS[:20], 7, 8, 9]
 
 
+def test_a_growing_cache_keeps_its_contents(model, path, kernels, monkeypatch):
+    parts = [TOKENS[:3], TOKENS, [1], TOKENS * 2, TOKENS, TOKENS]
+    expected = [model.evaluate(part) for part in parts]
+    monkeypatch.setattr("rowloom.runtime.plan.LEAST_CAPACITY", 1)
+    with Model.load(path, kernels) as growing:
+        assert np.array_equal([growing.evaluate(part) for part in parts], expected)
+
+
+def test_windows_may_be_listed_layer_by_layer(kernels, tmp_path):
+    results = []
+    for pattern in (3, [True, True, False] * 2 + [True], 4):
+        path = write_model(tmp_path / "gemma.gguf", "gemma3", {"attention.sliding_window_pattern": pattern})
+        with Model.load(path, kernels) as model:
+            results.append(model.logits(TOKENS).tobytes())
+    assert results[0] == results[1] != results[2]
+
+
 def test_the_context_fills_to_its_last_token(model):
     assert np.isfinite(model.logits([3] * CONTEXT)).all()
     with pytest.raises(RowloomError, match="257 tokens are too many for the context of 256"):
