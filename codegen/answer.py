@@ -10,7 +10,7 @@ from rowloom.runtime.generation import Generation
 def show_answer(generation: Generation, shown: list[str]) -> None:
     """Stream to stdout, then time it on stderr. After a Ctrl-C too, `shown` holds the pieces so far."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         for piece in generation:
             shown.append(piece)

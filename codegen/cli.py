@@ -4,6 +4,7 @@ Each module NAME of `rowloom.codegen.commands` is a command: its function NAME, 
 """
 
 import importlib
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -18,11 +19,16 @@ from rowloom.runtime.errors import RowloomError
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. Bad input ends with one line on stderr and status 1; bad usage with 2."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the caller
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     try:
         _application(arguments[0] if arguments else None)(arguments, prog_name="codegen")
     except (RowloomError, OSError, MemoryError) as error:
         note(f"error: {' '.join(_describe(error).splitlines())}")
         sys.exit(1)
+    except KeyboardInterrupt:  # typer handles it only once the command runs
+        sys.exit(130)
 
 
 def _application(wanted: str | None) -> typer.Typer:

@@ -30,8 +30,9 @@ def hub_errors(repository: str) -> Iterator[None]:
     except errors.RemoteEntryNotFoundError:
         raise RowloomError(f"{repository} has no such file; check the name on its Files page") from None
     except Exception as error:  # the transport's errors share no base class that the client exports
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise RowloomError(f"cannot get {repository}: {cause}; try again, or give a local path") from None
+        origin = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        cause = str(origin or error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise RowloomError(f"cannot get {repository}: {cause}; check the name and the network") from None
 
 
 def list_files(repository: str) -> list[str]:

@@ -43,9 +43,9 @@ def _looks_local(name: str, remote: re.Match[str]) -> bool:
 
 
 def _local_file(path: Path) -> Path:
-    if (path / "config.json").is_file():
-        raise RowloomError(f"{path} is a folder; make a GGUF file from it with `codegen convert`")
-    if not path.is_file():
+    if path.is_dir():
+        raise RowloomError(f"{path} is a folder; give a GGUF file, or make one with `codegen convert`")
+    if not path.exists():
         raise RowloomError(f"{path}: no such file; give a GGUF file, or a Hugging Face OWNER/NAME[:QUANT]")
     return path
 

@@ -51,7 +51,7 @@ def run(
     limits = (None if predict < 0 else predict, stop or ())
     if raw and system is not None:
         raise RowloomError("a system prompt needs the chat template; leave out --raw or --system-prompt")
-    text = _gather_prompt(prompt, file)
+    text = _gather_prompt(prompt, file, raw)
     if not (text if raw else text.strip()):
         raise RowloomError("the prompt is empty; give one with -p TEXT or -f FILE, or pipe it in")
 
@@ -69,9 +69,10 @@ def run(
         show_answer(answer, [])
 
 
-def _gather_prompt(prompt: str | None, file: Path | None) -> str:
-    if prompt is None and file is None and sys.stdin and not sys.stdin.isatty():
+def _gather_prompt(prompt: str | None, file: Path | None, raw: bool) -> str:
+    if prompt is None and file is None and not sys.stdin.isatty():
         file = STDIN
-    # The last line end is the editor's, not the writer's.
-    from_file = read_text(file).removesuffix("\n") if file else None
+    from_file = read_text(file) if file else ""
+    # Raw text is continued from its exact end, so it loses only the line end that editors add.
+    from_file = from_file.removesuffix("\n") if raw else from_file.rstrip()
     return "\n\n".join(part for part in (prompt, from_file) if part)

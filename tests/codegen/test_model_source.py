@@ -87,9 +87,11 @@ def test_a_local_path_wins_and_a_mistyped_one_is_not_sent_anywhere(requests):
     Path("models").mkdir()
     Path("models/mine").touch()
     assert resolve_model("models/mine") == Path("models/mine")
-    for spec in ["m.gguf", "other/m.gguf", "models/deep/m.gguf", "/a/b", "./a/b", "../b", "my dir/b", ""]:
+    for spec in ["m.gguf", "other/m.gguf", "models/deep/m.gguf", "/a/b", "./a/b", "../b", "my dir/b"]:
         with pytest.raises(RowloomError, match="no such file"):
             resolve_model(spec)
+    with pytest.raises(RowloomError, match="is a folder"):
+        resolve_model("models")
     assert requests == []
 
 

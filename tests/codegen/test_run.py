@@ -64,10 +64,14 @@ def test_raw_continues_the_prompt(run, path):
 
 def test_a_windows_file_and_stdin_give_the_same_answer(run, path, tmp_path):
     file = tmp_path / "ma requête.txt"
-    file.write_text(PROMPT + "\n", "utf-8-sig", newline="\r\n")
+    file.write_text(PROMPT + " \n\n", "utf-8-sig", newline="\r\n")
     expected = run("-p", PROMPT, *BRIEF).out
     assert run("-f", str(file), *BRIEF).out == expected
-    piped = subprocess.check_output([*CODEGEN, "run", "-m", path, *BRIEF], input=file.read_bytes())
+    piped = subprocess.check_output(
+        [*CODEGEN, "run", "-m", path, *BRIEF],
+        input=file.read_bytes(),
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
     assert piped.decode() == expected
     assert run("-p", "Read", "-f", str(file), *BRIEF).out == run("-p", f"Read\n\n{PROMPT}", *BRIEF).out
 
@@ -122,6 +126,13 @@ def test_a_closed_pipe_ends_quietly(path):
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (1, b"")
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["chat"], 0), (["run", "-f", "-"], 1)])
+def test_a_closed_stdin_is_an_empty_one(path, arguments, status):
+    command = ["sh", "-c", 'exec "$@" <&-', "sh", *CODEGEN, *arguments, "-m", path]
+    result = subprocess.run(command, capture_output=True)
+    assert (result.returncode, result.stderr.count(b"\n")) == (status, status)
 
 
 def test_ctrl_c_at_a_terminal_stops_the_answer_and_keeps_the_chat(tmp_path):
