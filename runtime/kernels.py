@@ -23,6 +23,16 @@ from rowloom.runtime.threads import thread_count
 REBUILD = "build one for this machine with `codegen build --target native`"
 
 
+def _as_array(x: Any) -> NDArray[Any]:
+    try:
+        return np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(x)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise RowloomError(
+            f"cannot read this {type(x).__name__} as an array ({error}); "
+            "for PyTorch, pass x.detach().float().cpu()"
+        ) from error
+
+
 class Kernels:
     """Repacks, dequantises and multiplies weights. Any thread may call it."""
 
@@ -94,7 +104,7 @@ class Kernels:
     def matmul(self, w: Tensor, x: Any, threads: int = 1) -> NDArray[np.float32]:
         """[..., cols] to float32 [..., rows]. `x` is an array, or has DLPack; dense float32 is not copied."""
         if type(x) is not np.ndarray:
-            x = np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(x)
+            x = _as_array(x)
         if x.shape[-1:] != (w.cols,) or x.dtype.kind not in "fiu":
             raise RowloomError(
                 f"{w} multiplies real numbers shaped [tokens, {w.cols}], not {x.dtype} {list(x.shape)}"

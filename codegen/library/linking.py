@@ -82,7 +82,7 @@ def link(
 def archive(
     platform: Platform, objects: Sequence[Path], name: str, folder: Path, exports: Sequence[str]
 ) -> Path:
-    """Make the static library lib`name` in `folder`. No name in it but the exports can clash with a user's."""
+    """Make the static library lib`name` in `folder`. Only its exports can clash with a user's names."""
     kind = "darwin" if platform.suffix == ".dylib" else "gnu"
     members = keep_private(objects, exports, folder / name)
     zig(["ar", f"--format={kind}", "rcsD", f"lib{name}.a", *members], folder)

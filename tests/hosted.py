@@ -1,0 +1,82 @@
+"""Small quantised models, and comparisons of a host's results with and without an adapter."""
+
+import os
+import re
+import subprocess
+import tempfile
+from pydoc_data.topics import topics
+
+import gguf
+import numpy as np
+
+from tiny_gguf import write_gguf
+from tiny_models import describe
+from tiny_text import CHATML, vocabulary
+
+TEXT = topics["execmodel"] + topics["objects"]
+CLOSE = 2e-3  # another rounding of the activations diverges by up to half of this
+
+
+def quantised(array, format):
+    kind = gguf.GGMLQuantizationType[format]
+    return int(kind), array.shape[::-1], gguf.quants.quantize(array, kind).tobytes()
+
+
+def write_quantised_model(path, case="llama", format="Q8_0"):
+    """Its embedding and its router stay F32."""
+    keys = vocabulary("qwen2", add_bos_token=True) | {"tokenizer.chat_template": CHATML}
+    metadata, tensors = describe(case, {"vocab_size": len(keys["tokenizer.ggml.tokens"])})
+    for name, array in tensors.items():
+        if array.ndim > 1 and "gate_inp" not in name and "token_embd" not in name:
+            tensors[name] = quantised(array, format)
+        if "gate_inp" in name:
+            array *= 8  # or a rounding would swap experts of nearly equal, large weights
+    return write_gguf(path, metadata | keys, tensors)
+
+
+def write_lora(path):
+    """For the llama case."""
+    random, tensors = np.random.default_rng(0), {}
+    for name, array in describe("llama")[1].items():
+        if re.search(r"attn_q|ffn_(up|down)", name):
+            tensors[f"{name}.lora_a"] = random.normal(0, 0.1, (8, array.shape[1])).astype(np.float32)
+            tensors[f"{name}.lora_b"] = random.normal(0, 0.1, (array.shape[0], 8)).astype(np.float32)
+    general = {"general.architecture": "llama", "general.type": "adapter"}
+    return write_gguf(path, general | {"adapter.type": "lora", "adapter.lora.alpha": 8.0}, tensors)
+
+
+def run(command, **variables):
+    """What a program prints, on both streams."""
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log behind
+        done = subprocess.run(
+            list(map(str, command)), env=environment, cwd=folder, errors="replace", **streams
+        )
+    assert done.returncode == 0, done.stdout[-3000:]
+    return done.stdout
+
+
+def adapter_line(output):
+    (line,) = re.findall(r"rowloom: .*", output)
+    return line
+
+
+def perplexity_command(program, model, folder, context=64):
+    """Of 256 tokens. llama-perplexity prints no divergence for much fewer."""
+    (folder / "text.txt").write_text(TEXT, encoding="utf-8")
+    sizes = ["-c", context, "-b", context, "--chunks", 256 // context]
+    return [program, "-m", model, "-f", folder / "text.txt", *sizes, "-t", 2]
+
+
+def divergence(program, model, adapter, folder, options=(), only_adapted=()):
+    """llama-perplexity's mean KL divergence with the adapter from without, and the adapter's line."""
+    command = [
+        *perplexity_command(program, model, folder),
+        "--kl-divergence-base",
+        folder / "stock",
+        *options,
+    ]
+    run(command)
+    output = run([*command, "--kl-divergence", *only_adapted], LD_PRELOAD=adapter)
+    return float(re.search(r"Mean +KLD: +(\S+)", output)[1]), adapter_line(output)

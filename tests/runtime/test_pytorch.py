@@ -1,0 +1,94 @@
+"""PyTorch's tensors and layers. These skip without the `torch` extra."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from rowloom.runtime import RowloomError, Tensor
+
+torch = pytest.importorskip("torch")
+from rowloom.runtime.pytorch import Linear, replace_linears  # noqa: E402
+
+IDENTITY = Tensor(np.eye(32, dtype="f"), "F32", 32, 32)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def assert_close(found, expected, share=0.02):
+    assert found.shape == expected.shape and found.dtype == expected.dtype
+    assert (found - expected).abs().max() <= share * expected.abs().max()
+
+
+def test_matmul_reads_a_tensor_where_it_lies(kernels, monkeypatch):
+    x, addresses, multiply = torch.randn(3, 32), [], kernels.library.rowloom_team_matmul
+
+    def spy(*arguments):
+        addresses.append(arguments[2])
+        multiply(*arguments)
+
+    monkeypatch.setattr(kernels.library, "rowloom_team_matmul", spy)
+    assert (kernels.matmul(IDENTITY, x, threads=2) == x.numpy()).all()
+    assert addresses == [x.data_ptr()]
+
+
+def test_matmul_takes_strided_tensors(kernels):
+    x = torch.randn(32, 5, dtype=torch.float16).T
+    assert (kernels.matmul(IDENTITY, x) == x.numpy()).all()
+
+
+@pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"requires_grad": True}, {"device": "meta"}])
+def test_matmul_says_what_to_do_with_other_tensors(kernels, options):
+    with pytest.raises(RowloomError, match=r"detach\(\).float\(\).cpu\(\)"):
+        kernels.matmul(IDENTITY, torch.ones(32, **options))
+
+
+@pytest.mark.parametrize("format", ["BF16", "q8_0"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(), (0,), (2, 19)])
+def test_a_layer_matches_pytorch(kernels, format, dtype, shape):
+    layer, x = torch.nn.Linear(96, 48, dtype=dtype), torch.randn(*shape, 96, dtype=dtype)
+    with torch.no_grad():
+        found, expected = Linear.from_torch(kernels, layer, format)(x), layer(x)
+    torch.testing.assert_close(found, expected, atol=0.04, rtol=0)
+
+
+def test_gradients_pass_through(kernels):
+    layer, x = torch.nn.Linear(64, 32), torch.randn(5, 64, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(module(x).square().sum(), x)[0]
+        for module in (Linear.from_torch(kernels, layer), layer)
+    )
+    assert_close(found, expected)
+
+
+def test_the_state_holds_the_weights(kernels):
+    first, second = (Linear.from_torch(kernels, torch.nn.Linear(64, 32), "Q8_0") for _ in range(2))
+    second.load_state_dict(first.state_dict())
+    x = torch.randn(64)
+    assert torch.equal(first(x), second(x))
+
+
+def test_layers_that_do_not_suit_are_left(kernels):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 33), torch.nn.Linear(33, 64), torch.nn.Linear(64, 8))
+    with pytest.raises(RowloomError, match="choose from"):
+        replace_linears(model, kernels, "IQ2_K")
+    with pytest.raises(RowloomError, match="rows of 33"):
+        Linear.from_torch(kernels, model[1], "Q8_0")
+    assert replace_linears(model, kernels, "Q8_0", skip=["2"]) == ["0"]
+
+
+@pytest.mark.parametrize("format", ["BF16", "Q8_0"])
+def test_a_transformers_model(kernels, format):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(
+        hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=2, vocab_size=100
+    )
+    stock = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True)).eval()
+    model, tokens = copy.deepcopy(stock), torch.randint(100, (2, 11))
+    assert len(replace_linears(model, kernels, format)) == 15
+    assert_close(model(tokens).logits, stock(tokens).logits)
+    assert model.generate(tokens[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 14)

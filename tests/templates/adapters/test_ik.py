@@ -1,0 +1,42 @@
+"""The ik_llama.cpp adapter, inside the programs of $IK_LLAMA_BIN."""
+
+import re
+
+import pytest
+
+from hosted import CLOSE, divergence, write_quantised_model
+from outside import outside
+
+DENSE = 13  # products of two layers with fused gates, and of the output
+
+
+@pytest.mark.parametrize(
+    "case, options, fewest",
+    [
+        ("llama", [], DENSE),
+        ("llama", ["-ub", 1], DENSE),
+        ("llama", ["-rtr"], DENSE),
+        ("llama", ["-no-fug", "-no-fa"], DENSE + 2),
+        ("gemma3", [], 7 * 6),  # GELU
+        ("qwen3moe", ["-t", 3], DENSE + 16),
+        ("qwen3moe", ["-ub", 1], DENSE + 8),
+        ("qwen3moe", ["-no-fmoe"], DENSE + 24),
+        ("qwen3moe", ["-muge"], DENSE + 16),  # up and gate in one tensor
+    ],
+)
+def test_models_agree_with_stock(adapters, tmp_path, case, options, fewest):
+    program = outside("IK_LLAMA_BIN", "llama-perplexity")
+    model = write_quantised_model(tmp_path / "model.gguf", case)
+    found, line = divergence(
+        program, model, adapters / "librowloom-ik.so", tmp_path, ["--no-warmup", *options]
+    )
+    assert int(re.search(r"took (\d+) matrix products", line)[1]) >= fewest
+    assert found < CLOSE
+
+
+def test_mainline_keeps_everything(adapters, tmp_path):
+    program = outside("LLAMA_CPP_BIN", "llama-perplexity")
+    model = write_quantised_model(tmp_path / "model.gguf")
+    found, line = divergence(program, model, adapters / "librowloom-ik.so", tmp_path)
+    assert line == "rowloom: took nothing, as the host is no known version of ik_llama.cpp"
+    assert found < 1e-5

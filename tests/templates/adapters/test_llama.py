@@ -1,0 +1,193 @@
+"""The llama.cpp adapter, inside the programs and libraries of $LLAMA_CPP_BIN."""
+
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from hosted import CLOSE, adapter_line, divergence, perplexity_command, run, write_lora, write_quantised_model
+from outside import outside
+from remote_library import emulator
+from rowloom.codegen import build
+from rowloom.codegen.model_source import resolve_model
+from rowloom.runtime import RowloomError
+
+GRAPHS = Path(__file__).with_name("ggml_graphs.py")
+PEAK_MEMORY = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def program(name):
+    return outside("LLAMA_CPP_BIN", name)
+
+
+def cpu_library():
+    folder = program("llama-perplexity").parent
+    return next(path for place in (folder, folder.parent / "lib") for path in place.glob("libggml-cpu.so"))
+
+
+@pytest.fixture
+def adapter(adapters):
+    return adapters / "librowloom-llama.so"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_quantised_model(tmp_path / "model.gguf")
+
+
+@pytest.fixture(scope="module")
+def smol():
+    program("llama-perplexity")
+    try:
+        return resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
+    except RowloomError as error:
+        pytest.skip(f"needs SmolLM2: {error}")
+
+
+def test_perplexity_of_a_real_model_is_within_a_percent(adapter, smol, tmp_path):
+    command = [*perplexity_command(program("llama-perplexity"), smol, tmp_path, context=256), "--no-warmup"]
+    outputs = run(command), run(command, LD_PRELOAD=adapter)
+    stock, adapted = (float(re.search(r"PPL = ([\d.]+)", output)[1]) for output in outputs)
+    assert "took 211 matrices (q8_0)" in adapter_line(outputs[1])
+    assert adapted == pytest.approx(stock, rel=0.01)
+    assert adapted != stock
+
+
+def test_copied_weights_are_released(adapter, smol):
+    command = [program("llama-bench"), "-m", smol, "-p", 0, "-n", 1, "-r", 1, "-t", 2]
+    stock, adapted = (
+        int(run([sys.executable, "-c", PEAK_MEMORY, "env", f"LD_PRELOAD={preload}", *command]))
+        for preload in ("", adapter)
+    )
+    assert adapted < 1.1 * stock
+
+
+@pytest.mark.parametrize(
+    "case, options, took",
+    [
+        ("llama", [], "took 15 matrices (q8_0)"),
+        ("llama", ["-ub", 1], "took 15 matrices"),
+        ("llama", ["--no-repack", "-dev", "none", "-ub", 8], "without repacking (q8_0)"),
+        ("qwen3moe", ["-t", 3], "took 15 matrices"),
+        ("qwen3moe", ["-ub", 1], "took 15 matrices"),
+    ],
+)
+def test_models_agree_with_stock(adapter, tmp_path, case, options, took):
+    model = write_quantised_model(tmp_path / "model.gguf", case)
+    found, line = divergence(program("llama-perplexity"), model, adapter, tmp_path, options)
+    assert took in line
+    assert found < CLOSE
+
+
+def test_a_lora_agrees_with_stock(adapter, model, tmp_path):
+    lora, perplexity = ["--lora", write_lora(tmp_path / "lora.gguf")], program("llama-perplexity")
+    assert divergence(perplexity, model, adapter, tmp_path, lora)[0] < CLOSE
+    assert divergence(perplexity, model, adapter, tmp_path, only_adapted=lora)[0] > 10 * CLOSE
+
+
+def test_types_that_the_build_lacks_stay_with_the_host(tmp_path):
+    adapter = build("native", "Q8_0", adapters="llama.cpp") / "librowloom-llama.so"
+    model = write_quantised_model(tmp_path / "model.gguf", format="Q4_0")
+    found, line = divergence(program("llama-perplexity"), model, adapter, tmp_path)
+    assert line == "rowloom: took nothing, as this build has no kernels for q4_0"
+    assert found < CLOSE
+
+
+def test_views_and_other_readers_of_a_weight_when_preloaded_into_python(adapter):
+    assert "took 1 matrices" in run([sys.executable, GRAPHS, cpu_library()], LD_PRELOAD=adapter)
+
+
+def test_loading_after_the_host(adapter):
+    assert "took 1 matrices" in run([sys.executable, GRAPHS, cpu_library(), adapter])
+
+
+def test_an_unknown_version_keeps_everything(adapter):
+    line = adapter_line(run([sys.executable, GRAPHS, cpu_library(), adapter, 99]))
+    assert line == "rowloom: took nothing, as this version of llama.cpp (backend API 99) is unknown"
+
+
+def test_as_a_backend(adapter, model):
+    command = [program("llama-bench"), "-m", model, "-p", 4, "-n", 0, "-r", 1, "-t", 2]
+    assert "took 15 matrices" in adapter_line(run(command, GGML_BACKEND_PATH=adapter))
+
+
+def test_a_cpu_without_the_target_is_told_so(model):
+    qemu = emulator("x86_64", "Nehalem")
+    adapter = build("avx2", "Q8_0", adapters="llama.cpp") / "librowloom-llama.so"
+    stand_in = model.with_name("host.c")
+    stand_in.write_text("void _Z39ggml_backend_cpu_get_extra_buffer_typesv(void) {}")
+    run(["cc", "-shared", stand_in, "-o", stand_in.with_suffix(".so")])
+    line = adapter_line(
+        run([*qemu, "-E", f"LD_PRELOAD={adapter}:{stand_in.with_suffix('.so')}", "/bin/true"])
+    )
+    assert "took nothing, as this CPU lacks avx2" in line
+
+
+def test_other_programs_do_not_notice_it(adapter):
+    assert run(["echo", "hello"], LD_PRELOAD=adapter) == "hello\n"
+
+
+def test_the_example(model):
+    folders = [program("llama-bench").parent, Path(sys.executable).parent, os.environ["PATH"]]
+    script = ["env", "-C", Path(__file__).parents[3], "examples/llama_cpp.sh"]
+    output = run(
+        [*script, model, "-p", 8, "-n", 2, "-r", 1, "-t", 2], PATH=os.pathsep.join(map(str, folders))
+    )
+    assert "took 15 matrices" in adapter_line(output) and "tg2" in output
+
+
+def test_a_server_answers_several_requests_at_once(adapter, smol, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def request(method, path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+        connection.request(method, path, body and json.dumps(body))
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+    def ready():
+        try:
+            return request("GET", "/health")[0] == 200
+        except ConnectionError:
+            return False
+
+    def complete(prompt):
+        return request("POST", "/completion", {"prompt": prompt, "n_predict": 12, "temperature": 0})[1]
+
+    answers = {
+        "The capital of France is": "Paris",
+        "1, 2, 3, 4, 5, 6,": "7, 8",
+        "Monday, Tuesday, Wednesday,": "Thursday",
+        "A B C D E F G": "H I",
+    }
+    options = ["-m", smol, "--host", "127.0.0.1", "--port", port, "-np", 4, "-c", 1024, "-t", 2]
+    command, log = list(map(str, [program("llama-server"), *options])), tmp_path / "log"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=os.environ | {"LD_PRELOAD": str(adapter)}, stderr=output) as server,
+    ):
+        try:
+            deadline = time.monotonic() + 120
+            while not ready():
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.1)
+            with ThreadPoolExecutor(len(answers)) as pool:
+                results = list(pool.map(complete, answers))
+        finally:
+            server.kill()
+    for result, expected in zip(results, answers.values(), strict=True):
+        assert expected in result["content"]
+    assert len({result["id_slot"] for result in results}) > 1
+    assert "took 211 matrices" in adapter_line(log.read_text())
