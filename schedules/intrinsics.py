@@ -119,9 +119,12 @@ def in_registers(sch: Any, loops: Sequence[Any]) -> None:
     sch.vectorize(loops[-1])
 
 
-def prefetching(function: Any, variable: Expr, position: Expr, lines: int) -> Any:
-    """Each turn of a loop first fetches some lines into the L2 cache, `pace` bytes after the last's."""
-    ahead, pace = te.var("ahead", "int64"), te.var("pace", "int64")
+def prefetching(function: Any, variable: Expr, position: Expr, lines: int, start: str = "ahead", step: int | None = None) -> Any:
+    """Each turn of a loop first fetches some lines into the cache, `step` bytes after the last turn's.
+
+    The kernel's parameter `start` is the first address, and its parameter `pace` is the default step.
+    """
+    ahead, pace = te.var(start, "int64"), step or te.var("pace", "int64")
 
     def fetch(line: int) -> Any:
         address = tirx.reinterpret("handle", ahead + position.astype("int64") * pace + line * CACHE_LINE)

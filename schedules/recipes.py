@@ -1,12 +1,13 @@
 """How a format's products are computed on a target. Formats with the same recipe share kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from rowloom.schedules.formats import UNIT, Format
 from rowloom.schedules.targets import Target
 
-ACTIVATION_LIMIT = 127
+NARROW_BOUNDS = (15, 31, 63)
+HALF_STEPS = 4  # words in half a unit of bytes
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Recipe:
     largest: int | None = None  # a bound on unsigned codes; None if they are signed
     biased: bool = False
     long: bool = False  # a scale serves several runs, as many as the caller says
+    pairs: int = 0  # steps of each half of a run that are multiplied by Winograd's identity
 
     @property
     def integer(self) -> bool:
@@ -38,8 +40,18 @@ class Recipe:
         return self.run // self.depth
 
     @property
+    def extra_names(self) -> list[str]:
+        present = {"scales": self.integer, "biases": self.biased, "corrections": self.pairs}
+        return [name for name, there in present.items() if there]
+
+    @property
     def weight_extras(self) -> int:
-        return self.integer + self.biased
+        return len(self.extra_names)
+
+    @property
+    def activation_limit(self) -> int:
+        """With pairs, an activation and a weight must fit in one byte together."""
+        return (255 - self.largest) // 2 if self.pairs and self.largest else 127
 
     @property
     def activation_extras(self) -> int:
@@ -48,7 +60,7 @@ class Recipe:
     @property
     def activations(self) -> "Recipe":
         """The part of the recipe that activations depend on."""
-        return Recipe(self.element, self.run, long=self.long)
+        return replace(self, biased=False, largest=self.largest if self.pairs else None)
 
     def panel_fetch_lines(self, rows: int) -> int:
         """Cache lines of the next rows that a panel product fetches per run: a quarter of a run's size."""
@@ -57,7 +69,7 @@ class Recipe:
     @property
     def name(self) -> str:
         codes = f"u{self.largest}" if self.largest else self.element
-        return f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}"
+        return f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}" + f"_{self.pairs}pairs" * bool(self.pairs)
 
 
 def zero_code(target: Target, format: Format) -> int:
@@ -73,7 +85,7 @@ def exact_recipe(target: Target, format: Format) -> Recipe:
     if not format.scheme.code:
         return Recipe("bf16" if target.has_bf16_dot and format.locate("v", 0).kind == "bf16" else "f32")
     low, high = format.code_range
-    bounds = (15, 31, 63) * target.narrow_codes_are_faster + (target.largest_unsigned_code,)
+    bounds = NARROW_BOUNDS * target.narrow_codes_are_faster + (target.largest_unsigned_code,)
     largest = next((bound for bound in bounds if high - low <= bound), None)
     return Recipe("int8", format.scale_run, largest, format.scheme.bias is not None)
 
@@ -89,3 +101,13 @@ def rounded_recipe(target: Target, format: Format) -> Recipe | None:
         255 if target.largest_unsigned_code == 255 else None,
         long=format.scheme.coarsest_run > UNIT,
     )
+
+
+def paired_recipe(target: Target, format: Format, pairs: int) -> Recipe | None:
+    """The exact recipe with Winograd's identity, for codes that leave most of a byte to the activations."""
+    exact = exact_recipe(target, format)
+    if not pairs or exact.largest != 255 or exact.run != UNIT or format.scheme.coarsest_run > 128:
+        return None
+    low, high = format.code_range
+    largest = next((bound for bound in NARROW_BOUNDS if high - low <= bound), None)
+    return replace(exact, largest=largest, pairs=pairs) if largest else None

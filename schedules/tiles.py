@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rowloom.schedules.formats import Format
-from rowloom.schedules.recipes import Recipe, exact_recipe, rounded_recipe
+from rowloom.schedules.recipes import Recipe, exact_recipe, paired_recipe, rounded_recipe
 from rowloom.schedules.targets import Target
 
 MOST_TILE_TOKENS = 12
@@ -33,6 +33,7 @@ class MatmulTiles:
 
     # Many tokens: rows are decoded into a panel, and a register tile runs over it.
     rounded: bool  # whether the panel follows `rounded_recipe`
+    pairs: int  # else, if not zero, it follows `paired_recipe`
     tile_tokens: int
     tile_vectors: int
     panel_columns: int
@@ -44,8 +45,9 @@ class MatmulTiles:
     keep_layout: bool  # do not repack at load
 
 
-def panel_recipe(target: Target, format: Format, rounded: bool) -> Recipe:
-    return (rounded and rounded_recipe(target, format)) or exact_recipe(target, format)
+def panel_recipe(target: Target, format: Format, rounded: bool, pairs: int) -> Recipe:
+    variant = rounded_recipe(target, format) if rounded else paired_recipe(target, format, pairs)
+    return variant or exact_recipe(target, format)
 
 
 def stream_widths(target: Target, format: Format) -> list[int]:
@@ -58,7 +60,7 @@ def default_matmul_tiles(target: Target, format: Format) -> MatmulTiles:
     exact = exact_recipe(target, format)
     narrow = target.narrow_codes_are_faster and (exact.largest or 255) < 64
     rounded = rounded_recipe(target, format) is not None and not narrow
-    recipe = panel_recipe(target, format, rounded)
+    recipe = panel_recipe(target, format, rounded, 0)
     vectors = max(target.row_tile(format.rows) // target.lanes, 4 if target.registers == 32 else 2)
     accumulators = target.registers * 3 // 4
     if recipe.integer and not recipe.long and target.lanes == 16:
@@ -67,6 +69,7 @@ def default_matmul_tiles(target: Target, format: Format) -> MatmulTiles:
         accumulators = target.registers // 2  # the byte product needs temporaries
     return MatmulTiles(
         rounded=rounded,
+        pairs=0,
         tile_tokens=accumulators // vectors,
         tile_vectors=vectors,
         panel_columns=512 * recipe.depth,

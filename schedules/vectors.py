@@ -89,7 +89,7 @@ def shift_right(words: Expr, count: int) -> Expr:
 
 def nearest_integer(value: Expr) -> Expr:
     """For magnitudes under 2 ** 22, with ties to even: the sum has no bits left for a fraction."""
-    return view_as("int32", value + 1.5 * 2**23) - 0x4B400000
+    return view_as("int32", view_as("uint32", value + 1.5 * 2**23) - constant(0x4B400000, "uint32"))
 
 
 def llvm(dtype: str, intrinsic: str, *operands: Expr) -> Expr:

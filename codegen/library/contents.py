@@ -108,7 +108,7 @@ class Contents:
             tensor_type(format.name),
             self.matmul_tiles[format.name],
         )
-        exact, panel = exact_recipe(target, format), panel_recipe(target, format, tiles.rounded)
+        exact, panel = exact_recipe(target, format), panel_recipe(target, format, tiles.rounded, tiles.pairs)
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
         faster = kind if tiles.keep_layout else INTERLEAVED_FORM.get(name, kind)
         low, high = format.code_range if exact.integer else (0, 0)
@@ -125,10 +125,10 @@ class Contents:
             "lowest_code": low,
             "highest_code": high,
             "exact": self._recipe(exact, zero, coarsest),
-            "panel": self._recipe(panel, zero if panel == exact else 128 * bool(panel.largest), coarsest),
+            "panel": self._recipe(panel, zero if panel == exact or panel.pairs else 128 * bool(panel.largest), coarsest),
             "decode": self._kernel("matmul.streaming", "decode", name),
             "expand": self._kernel("matmul.panels", "expand", exact),
-            "round": self._kernel("matmul.panels", "round", exact, panel) if panel != exact else 0,
+            "recode": self._kernel("matmul.panels", "pair" if panel.pairs else "round", exact, panel) if panel != exact else 0,
             "stream": [
                 {"multiply": streams[width], "tokens": width}
                 for tokens in range(widths[-1] + 1)

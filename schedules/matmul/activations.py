@@ -7,7 +7,8 @@ from tvm import s_tir, te, tirx
 from rowloom.schedules.intrinsics import across_lanes, in_registers
 from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.matmul.product import Shape, activation_views
-from rowloom.schedules.recipes import ACTIVATION_LIMIT, Recipe
+from rowloom.schedules.matmul.winograd import activation_offsets
+from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert, nearest_integer, view_as
 
@@ -20,12 +21,12 @@ def prepare_kernel(target: Target, recipe: Recipe) -> Kernel:
     x = te.placeholder((shape.blocks, shape.chunks, recipe.run), "float32", "x")
     views = {}
     for name, view in activation_views(recipe, shape, te.var("tokens")).items():
-        if name == "activation_words":  # seen as columns rather than as words
+        if name.endswith("words"):  # seen as columns rather than as words
             block, _, chunk, slot, _ = (stride * recipe.depth for stride in view.strides)
             views[name] = View(view.pointer, token * slot, (block, chunk, 1))
         else:
             views[name] = View(view.pointer, view.offset + token, view.strides[:1])
-    function = _quantized(target, x) if recipe.integer else _converted(target, recipe, x)
+    function = _quantized(recipe, x) if recipe.integer else _converted(target, recipe, x)
     return Kernel("prepare", PARAMETERS, [Stage(function, views)])
 
 
@@ -37,40 +38,52 @@ def _converted(target: Target, recipe: Recipe, x: Any) -> Any:
     return sch.mod["main"]
 
 
-def _quantized(target: Target, x: Any) -> Any:
+def _quantized(recipe: Recipe, x: Any) -> Any:
     """Bytes with one scale for each block, and the block's sum in the two forms that products need."""
-    (blocks, chunks, run), zero = x.shape, te.var("zero")
+    (blocks, chunks, _), zero = x.shape, te.var("zero")
+    run, half, paired = recipe.run, recipe.run // 2, recipe.pairs * recipe.depth
 
     def inverse(b: Expr) -> Expr:
         peak = view_as("float32", peaks[b])
-        return tirx.Select(peak > 1e-35, ACTIVATION_LIMIT / peak, tirx.const(0, "float32"))
+        return tirx.Select(peak > 1e-35, recipe.activation_limit / peak, tirx.const(0, "float32"))
 
     def code(b: Expr, c: Expr, k: Expr) -> Expr:
         return nearest_integer(x[b, c, k] * inverse(b))
 
     def scale(b: Expr) -> Expr:
-        return view_as("float32", peaks[b]) * (1 / ACTIVATION_LIMIT)
+        return view_as("float32", peaks[b]) * (1 / recipe.activation_limit)
 
-    def reduced(name: str, reducer: Any, term: Any) -> Any:
-        chunk, column = te.reduce_axis((0, chunks)), te.reduce_axis((0, run))
+    def reduced(name: str, reducer: Any, term: Any, width: int) -> Any:
+        chunk, column = te.reduce_axis((0, chunks)), te.reduce_axis((0, width))
         by_column = te.compute(
-            (blocks, run), lambda b, k: reducer(term(b, chunk, k), axis=chunk), f"column_{name}"
+            (blocks, width), lambda b, k: reducer(term(b, chunk, k), axis=chunk), f"column_{name}"
         )
         return te.compute((blocks,), lambda b: reducer(by_column[b, column], axis=column), name)
 
+    def stored(b: Expr, c: Expr, k: Expr) -> Expr:
+        first, second = activation_offsets(recipe)
+        offset = tirx.Select(k % half < paired, tirx.Select(k < half, first, second), 0) if paired else 0
+        return code(b, c, k) + offset
+
+    def start(b: Expr, c: Expr, k: Expr) -> Expr:
+        """What a column from each half adds to a product beyond its due."""
+        first, second = activation_offsets(recipe)
+        low, high = code(b, c, k), code(b, c, k + half)
+        return (low + high) * zero + tirx.Select(k < paired, (low + first) * (high + second), 0)
+
     # Magnitudes compare as integers, so that a NaN wins and reaches the result.
-    peaks = reduced("peaks", te.max, lambda b, c, k: view_as("int32", x[b, c, k]) & 0x7FFFFFFF)
-    sums = reduced("sums", te.sum, code)
+    peaks = reduced("peaks", te.max, lambda b, c, k: view_as("int32", x[b, c, k]) & 0x7FFFFFFF, run)
+    sums, excess = reduced("sums", te.sum, code, run), reduced("excess", te.sum, start, half)
     results = [
-        te.compute(x.shape, lambda b, c, k: convert("int8", code(b, c, k)), "activation_words"),
+        te.compute(x.shape, lambda b, c, k: convert("int8", stored(b, c, k)), "activation_words"),
         te.compute((blocks,), scale, "activation_scales"),
-        te.compute((blocks,), lambda b: sums[b] * -zero, "activation_starts"),
+        te.compute((blocks,), lambda b: -excess[b] if paired else sums[b] * -zero, "activation_starts"),
         te.compute((blocks,), lambda b: convert("float32", sums[b]) * scale(b), "activation_totals"),
     ]
     sch = s_tir.Schedule(te.create_prim_func([x, zero, *results]))
     block = sch.merge(*(sch.get_loops(result.name)[0] for result in results))
     sch.vectorize(sch.get_loops("activation_words")[-1])
-    for name, operation in (("sums", "add"), ("peaks", "smax")):
+    for name, operation in [("excess", "add")] * bool(paired) + [("sums", "add"), ("peaks", "smax")]:
         whole, by_column = sch.get_sblock(name), sch.get_sblock(f"column_{name}")
         for stage in (whole, by_column):
             sch.compute_at(stage, block, preserve_unit_loops=True)
@@ -81,5 +94,5 @@ def _quantized(target: Target, x: Any) -> Any:
         sch.decompose_reduction(by_column, chunk)
         column = sch.get_loops(whole)[-1]
         sch.decompose_reduction(whole, column)
-        sch.tensorize(column, across_lanes(operation, int(run)))
+        sch.tensorize(column, across_lanes(operation, int(sch.get(column).extent)))
     return sch.mod["main"]

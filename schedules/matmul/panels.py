@@ -8,11 +8,16 @@ from tvm import s_tir, te, tirx
 from rowloom.schedules.intrinsics import in_registers
 from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.matmul.product import Shape, panel_views, scheduled_product, weight_tensors
-from rowloom.schedules.matmul.streaming import PRODUCT_PARAMETERS
-from rowloom.schedules.recipes import Recipe
+from rowloom.schedules.matmul.streaming import PRODUCT_PARAMETERS, copy_of
+from rowloom.schedules.matmul.winograd import row_excess
+from rowloom.schedules.recipes import HALF_STEPS, Recipe
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert, nearest_integer, shift_right, view_as
 
+RECODE_PARAMETERS = (
+    "const void *exact, void *panel, int32_t panel_stride, int32_t blocks, int32_t chunks, "
+    "int32_t zero, int32_t low, int32_t high"
+)
 EVEN_BYTES = 0x00FF00FF
 SIGN_BITS = -0x7F7F7F80
 
@@ -21,12 +26,12 @@ def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int) -
     """For many tokens: one register tile over a panel."""
     shape = Shape.of(recipe)
     lines = recipe.panel_fetch_lines(vectors * target.lanes)
-    centred = recipe.largest is None or recipe.biased
+    centred = (recipe.largest is None or recipe.biased) and not recipe.pairs
     stage = scheduled_product(
         target, recipe, shape, tokens, vectors, centred=centred, lines=lines, unroll=False
     )
     stage = replace(stage, views={**stage.views, **panel_views(recipe, shape, target.lanes, "panel")})
-    parameters = f"const void *panel, int32_t panel_stride, int32_t chunks, {PRODUCT_PARAMETERS}"
+    parameters = f"const void *panel, int32_t panel_stride, int32_t chunks, {PRODUCT_PARAMETERS}, int64_t activations_ahead"
     return Kernel("multiply", parameters, [stage], aliased=True)
 
 
@@ -83,11 +88,26 @@ def round_kernel(target: Target, exact: Recipe, rounded: Recipe) -> Kernel:
         **panel_views(exact, Shape(blocks, chunks * per_unit, 1), lanes, "exact", "exact_"),
         **panel_views(rounded, Shape(blocks, 1, chunks), lanes, "panel"),
     }
-    parameters = (
-        "const void *exact, void *panel, int32_t panel_stride, int32_t blocks, int32_t chunks, "
-        "int32_t zero, int32_t low, int32_t high"
-    )
-    return Kernel("round", parameters, [Stage(sch.mod["main"], views)], aliased=True)
+    return Kernel("round", RECODE_PARAMETERS, [Stage(sch.mod["main"], views)], aliased=True)
+
+
+def pair_kernel(target: Target, exact: Recipe, paired: Recipe) -> Kernel:
+    """Copies one vector of rows, and adds the corrections that Winograd's identity needs."""
+    shape = Shape.of(paired)
+    given = codes, scales, *_ = weight_tensors(exact, shape, 1, target.lanes, "exact_")
+
+    def correction(b: Expr, r: Expr, v: Expr, lane: Expr) -> Expr:
+        halves = [[codes[b, r, 0, v, s + half, lane] for half in (0, HALF_STEPS)] for s in range(paired.pairs)]
+        return convert("float32", sum(row_excess(paired, *words) for words in halves)) * -1.0 * scales[b, r, v, lane]
+
+    results = [copy_of(tensor, tensor.name.removeprefix("exact_")) for tensor in given]
+    results.append(te.compute(scales.shape, correction, "corrections"))
+    sch = s_tir.Schedule(te.create_prim_func([*given, *results]))
+    for result in results:
+        in_registers(sch, sch.get_loops(result.name)[1:])
+    sch.merge(*(sch.get_loops(result.name)[0] for result in results))
+    views = {**panel_views(exact, shape, target.lanes, "exact", "exact_"), **panel_views(paired, shape, target.lanes, "panel")}
+    return Kernel("pair", RECODE_PARAMETERS, [Stage(sch.mod["main"], views)])
 
 
 def _twice(half: Expr) -> Expr:

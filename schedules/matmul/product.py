@@ -6,9 +6,10 @@ from typing import Any
 from tvm import s_tir, te, tirx
 
 from rowloom.schedules.dots import Dot, tile_intrinsic
-from rowloom.schedules.intrinsics import in_registers, prefetching, separate_start, sum_from
+from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, prefetching, separate_start, sum_from
 from rowloom.schedules.lowering import Stage, View
-from rowloom.schedules.recipes import Recipe
+from rowloom.schedules.matmul.winograd import paired_intrinsic, paired_product
+from rowloom.schedules.recipes import HALF_STEPS, Recipe
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert
 
@@ -27,12 +28,12 @@ class Shape:
 
 
 def weight_tensors(recipe: Recipe, shape: Shape, vectors: int, lanes: int, prefix: str = "") -> list[Any]:
-    """Codes, then scales and biases if the recipe has them."""
+    """Codes, then the recipe's extras."""
     word = Dot(recipe.element).word
     outer = (shape.blocks, shape.runs)
     codes = te.placeholder((*outer, shape.chunks, vectors, recipe.steps, lanes), word, f"{prefix}codes")
-    names = ("scales", "biases")[: recipe.weight_extras]
-    return [codes, *(te.placeholder((*outer, vectors, lanes), "float32", prefix + name) for name in names)]
+    extras = [te.placeholder((*outer, vectors, lanes), "float32", prefix + name) for name in recipe.extra_names]
+    return [codes, *extras]
 
 
 def panel_views(recipe: Recipe, shape: Shape, lanes: int, pointer: str, prefix: str = "") -> dict[str, View]:
@@ -43,8 +44,8 @@ def panel_views(recipe: Recipe, shape: Shape, lanes: int, pointer: str, prefix: 
     outer = (shape.runs * run, run)
     return {
         f"{prefix}codes": View(pointer, 0, (*outer, chunk, apart, lanes, 1)),
-        f"{prefix}scales": View(pointer, codes, (*outer, apart, 1)),
-        f"{prefix}biases": View(pointer, codes + lanes, (*outer, apart, 1)),
+        f"{prefix}later_codes": View(pointer, HALF_STEPS * lanes, (*outer, chunk, apart, lanes, 1)),
+        **{prefix + n: View(pointer, codes + i * lanes, (*outer, apart, 1)) for i, n in enumerate(recipe.extra_names)},
     }
 
 
@@ -56,6 +57,7 @@ def activation_views(recipe: Recipe, shape: Shape, tokens: Expr) -> dict[str, Vi
     extras = ("activation_scales", "activation_starts", "activation_totals")
     return {
         "activation_words": View("activations", 0, (*outer, tokens * recipe.steps, recipe.steps, 1)),
+        "later_words": View("activations", HALF_STEPS, (*outer, tokens * recipe.steps, recipe.steps, 1)),
         **{name: View("activations", words + i * tokens, (*outer, 1)) for i, name in enumerate(extras)},
     }
 
@@ -70,13 +72,18 @@ def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes:
     weights = weight_tensors(recipe, shape, vectors, lanes)
     words = te.placeholder((*outer, shape.chunks, tokens, recipe.steps), dot.word, "activation_words")
     before = te.placeholder(tile, "float32", "before")
+    # Pairs take both halves of a run in each step.
+    steps = HALF_STEPS if recipe.pairs else recipe.steps
+    later = [te.placeholder(t.shape, t.dtype, f"later_{n}") for t, n in ((weights[0], "codes"), (words, "words"))]
     block, run, chunk, step, item = (
         te.reduce_axis((0, extent), name)
-        for name, extent in zip("brcsj", (*outer, shape.chunks, recipe.steps, recipe.depth), strict=True)
+        for name, extent in zip("brcsj", (*outer, shape.chunks, steps, recipe.depth), strict=True)
     )
 
     def term(b: Expr, r: Expr, m: Expr, v: Expr, lane: Expr) -> Expr:
-        return dot.product(weights[0][b, r, chunk, v, step, lane], words[b, r, chunk, m, step], item)
+        w0, w1 = (half[b, r, chunk, v, step, lane] for half in (weights[0], later[0]))
+        a0, a1 = (half[b, r, chunk, m, step] for half in (words, later[1]))
+        return paired_product(recipe.pairs, w0, w1, a0, a1, step, item) if recipe.pairs else dot.product(w0, a0, item)
 
     if not recipe.integer:
         axes = (block, run, chunk, step, item)
@@ -95,15 +102,18 @@ def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes:
         return sum_from(start, term(b, r, m, v, lane), (chunk, step, item))
 
     def scaled_sum(m: Expr, v: Expr, lane: Expr) -> Expr:
-        scale = weights[1][block, run, v, lane] * scales[block, run, m]
-        value = convert("float32", dots[block, run, m, v, lane]) * scale
+        total, scale = convert("float32", dots[block, run, m, v, lane]), weights[1][block, run, v, lane]
+        if recipe.pairs:
+            value = (total * scale + weights[-1][block, run, v, lane]) * scales[block, run, m]
+        else:
+            value = total * (scale * scales[block, run, m])
         if recipe.biased:
             value += weights[2][block, run, v, lane] * totals[block, run, m]
         return sum_from(before[m, v, lane], value, (block, run))
 
     dots = te.compute((*outer, *tile), integer_sum, "dots")
     return te.create_prim_func(
-        [*weights, words, scales, starts, totals, before, te.compute(tile, scaled_sum, "sums")]
+        [*weights, words, *later * bool(recipe.pairs), scales, starts, totals, before, te.compute(tile, scaled_sum, "sums")]
     )
 
 
@@ -136,19 +146,26 @@ def scheduled_product(
         in_registers(sch, (m, v, lane))
         m, v, lane, *inner = sch.get_loops(dots)[-6:]
     chunk, step, item = inner
-    steps = recipe.steps if unroll or recipe.integer else 4
+    # A long loop body gains nothing, and LLVM would load too far ahead in it and run out of registers.
+    steps = 4 if recipe.pairs or not unroll and (recipe.long or not recipe.integer) else recipe.steps
     step_group, step = sch.split(step, [None, steps])
     sch.reorder(chunk, step_group, m, v, lane, step, item)
     if recipe.integer:
         in_registers(sch, sch.get_loops(separate_start(sch, dots, chunk))[-3:])
     in_registers(sch, sch.get_loops(separate_start(sch, sums, block))[-3:])
-    sch.tensorize(m, tile_intrinsic(target, Dot(recipe.element, recipe.largest), tokens, vectors, steps))
+    if recipe.pairs:
+        sch.tensorize(m, paired_intrinsic(target, recipe.pairs, tokens, vectors))
+    else:
+        sch.tensorize(m, tile_intrinsic(target, Dot(recipe.element, recipe.largest), tokens, vectors, steps))
     sch.unroll(run)
 
     position = sch.get(block).loop_var * shape.runs + sch.get(run).loop_var
     loop = sch.get(chunk if recipe.long else run).loop_var
-    function = prefetching(
-        sch.mod["main"], loop, position * shape.chunks + loop if recipe.long else position, lines
-    )
+    position = position * shape.chunks + loop if recipe.long else position
+    function = prefetching(sch.mod["main"], loop, position, lines)
+    if not unroll:
+        # A block of tokens outgrows the L2 cache.
+        size = 4 * tokens * (recipe.steps + recipe.activation_extras * (not recipe.long))
+        function = prefetching(function, loop, position, -(-size // CACHE_LINE), "activations_ahead", size)
     result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
     return Stage(function, {"sums": result, "before": result, **activation_views(recipe, shape, tokens)})

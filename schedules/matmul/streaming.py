@@ -36,7 +36,7 @@ def decode_kernel(target: Target, format: Format) -> Kernel:
     recipe = exact_recipe(target, format)
     shape = Shape.of(recipe, format.columns // recipe.run)
     stored = weight_tensors(recipe, shape, target.row_tile(format.rows) // target.lanes, target.lanes)
-    copies = [te.compute(t.shape, _reader(t), f"panel_{t.name}") for t in stored]
+    copies = [copy_of(tensor, f"panel_{tensor.name}") for tensor in stored]
     sch = s_tir.Schedule(te.create_prim_func([*stored, *copies]))
     for copy in copies:
         in_registers(sch, sch.get_loops(copy.name)[2:])
@@ -50,5 +50,5 @@ def decode_kernel(target: Target, format: Format) -> Kernel:
     )
 
 
-def _reader(tensor: Any) -> Any:
-    return lambda *at: tensor[at]
+def copy_of(tensor: Any, name: str) -> Any:
+    return te.compute(tensor.shape, lambda *at: tensor[at], name)
