@@ -3,7 +3,7 @@
 from tvm import s_tir, te
 
 from rowloom.schedules.dots import Dot, tile_intrinsic
-from rowloom.schedules.intrinsics import in_registers, separate_start
+from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, prefetching, separate_start
 from rowloom.schedules.lowering import Kernel, Stage
 from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
@@ -37,17 +37,19 @@ def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, l
     )
 
 
-def read_kernel(target: Target, streams: int) -> Kernel:
-    """Adds up `streams` arrays of `lines` cache lines, side by side."""
-    lines = te.var("lines")
-    data = te.placeholder((streams, lines, 16), "int32", "data")
-    line = te.reduce_axis((0, lines))
-    totals = te.compute((streams, 16), lambda s, i: te.sum(data[s, line, i], axis=line), "totals")
+def read_kernel(target: Target, streams: int, lines: int) -> Kernel:
+    """Adds up `tiles` tiles, each `streams` rows of `lines` cache lines, while it fetches the next."""
+    tiles = te.var("tiles")
+    data = te.placeholder((tiles, streams, lines, 16), "int32", "data")
+    axes = tile, line = [te.reduce_axis((0, extent)) for extent in (tiles, lines)]
+    totals = te.compute((streams, 16), lambda s, i: te.sum(data[tile, s, line, i], axis=axes), "totals")
     sch = s_tir.Schedule(te.create_prim_func([data, totals]))
     block = sch.get_sblock("totals")
     in_registers(sch, sch.get_loops(sch.cache_write(block, 0, "local")))
-    stream, lane, line = sch.get_loops(block)
-    sch.reorder(line, stream, lane)
+    stream, lane, tile, line = sch.get_loops(block)
+    sch.reorder(tile, line, stream, lane)
     in_registers(sch, (stream, lane))
-    separate_start(sch, block, line)
-    return Kernel("read", "const void *data, void *totals, int32_t lines", [Stage(sch.mod["main"])])
+    separate_start(sch, block, tile)
+    tile, line = (sch.get(loop).loop_var for loop in (tile, line))
+    function = prefetching(sch.mod["main"], line, (tile + 1) * lines + line, streams, step=streams * CACHE_LINE)
+    return Kernel("read", "const void *data, void *totals, int32_t tiles, int64_t ahead", [Stage(function)])

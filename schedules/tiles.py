@@ -7,6 +7,7 @@ from rowloom.schedules.recipes import Recipe, exact_recipe, paired_recipe, round
 from rowloom.schedules.targets import Target
 
 MOST_TILE_TOKENS = 12
+MEMORY_STREAMS = 4  # a core reads a quarter faster from this many places at once than from one
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class MatmulTiles:
     token_block: int
     panel_from: int  # the token count at which the panel takes over
     # Few tokens: rows are decoded in registers as they stream in.
-    streams: int  # row tiles side by side, for one token
-    prefetch_bytes: int  # how far past the rows in work to fetch
+    streams: int  # row tiles side by side, as far as the registers allow: a power of two
+    prefetch_bytes: int  # how much further to fetch than the rows after those in work
     keep_layout: bool  # do not repack at load
 
 
@@ -50,32 +51,41 @@ def panel_recipe(target: Target, format: Format, rounded: bool, pairs: int) -> R
     return variant or exact_recipe(target, format)
 
 
-def stream_widths(target: Target, format: Format) -> list[int]:
-    """The token counts that have a streaming kernel: each token keeps two accumulators per vector."""
-    vectors = target.row_tile(format.rows) // target.lanes
-    return [tokens for tokens in (1, 2, 4, 8) if 4 * tokens * vectors <= target.registers or tokens <= 2]
+def stream_tiles(target: Target, format: Format, streams: int) -> list[tuple[int, int]]:
+    """The (tokens, rows) of each streaming kernel. Totals get half the registers, and decoding the rest."""
+    row_tile = target.row_tile(format.rows)
+    totals = row_tile // target.lanes * (1 + exact_recipe(target, format).integer)  # a float beside each integer
+    tiles = []
+    for tokens in (1, 2, 4, 8):
+        fitting = target.registers // (2 * tokens * totals)
+        if fitting or tokens <= 2:
+            tiles.append((tokens, row_tile * max(1, min(streams, fitting))))
+    return tiles
 
 
-def default_matmul_tiles(target: Target, format: Format) -> MatmulTiles:
-    exact = exact_recipe(target, format)
+def default_matmul_tiles(target: Target, format: Format, spare_adders: bool = False) -> MatmulTiles:
+    """`spare_adders` says that the CPU adds vectors on pipes that do not multiply, as AMD's do."""
+    exact, row_tile = exact_recipe(target, format), target.row_tile(format.rows)
     narrow = target.narrow_codes_are_faster and (exact.largest or 255) < 64
-    rounded = rounded_recipe(target, format) is not None and not narrow
-    recipe = panel_recipe(target, format, rounded, 0)
-    vectors = max(target.row_tile(format.rows) // target.lanes, 4 if target.registers == 32 else 2)
+    paired = spare_adders and target.lanes == 16 and format.scheme.coarsest_run < 128
+    pairs = 2 if paired and paired_recipe(target, format, 2) else 0
+    rounded = rounded_recipe(target, format) is not None and not narrow and not pairs
+    recipe = panel_recipe(target, format, rounded, pairs)
+    vectors = max(row_tile // target.lanes, target.registers // 8)
     accumulators = target.registers * 3 // 4
     if recipe.integer and not recipe.long and target.lanes == 16:
-        vectors, accumulators = 2, 12  # a float beside each integer
+        vectors, accumulators = 2, 10 if pairs else 12  # a float beside each integer
     elif recipe.integer and (target.narrow_codes_are_faster or target.lanes == 4):
         accumulators = target.registers // 2  # the byte product needs temporaries
     return MatmulTiles(
         rounded=rounded,
-        pairs=0,
+        pairs=pairs,
         tile_tokens=accumulators // vectors,
         tile_vectors=vectors,
         panel_columns=512 * recipe.depth,
         token_block=512,
-        panel_from=17 if rounded else 9,
-        streams=1,
-        prefetch_bytes=4096,
+        panel_from=17 if recipe != exact else 9,
+        streams=max(1, MEMORY_STREAMS * format.rows // row_tile),
+        prefetch_bytes=0,
         keep_layout=False,
     )

@@ -19,7 +19,7 @@ from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
 
 RUNS, REPEATS, TRIES = 4, 20_000, 5
-READ_BYTES = 1 << 29
+READ_BYTES, STREAM_LINES = 1 << 29, 209
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def measure_ceilings(target: Target, threads: int) -> Ceilings:
     recipes = [Recipe("int8", largest=narrowest), Recipe("f32"), *[Recipe("bf16")] * target.has_bf16_dot]
     here = target.name, host_platform()
     peaks = {r: Unit(*here, "ceilings:multiply_kernel", (r, tokens, vectors, RUNS)) for r in recipes}
-    reads = [Unit(*here, "ceilings:read_kernel", (streams,)) for streams in (1, 2, 4, 8)]
+    reads = [Unit(*here, "ceilings:read_kernel", (streams, STREAM_LINES)) for streams in (2, 4, 8)]
     units = [*peaks.values(), *reads]
     compile_units(units)
     with tempfile.TemporaryDirectory() as folder:
@@ -59,9 +59,10 @@ def measure_ceilings(target: Target, threads: int) -> Ceilings:
 
     def reading(unit: Unit) -> float:
         kernel, streams, share = library[unit.symbol("read")], unit.arguments[0], READ_BYTES // threads
-        lines = share // (64 * streams) - 17  # an odd distance, so that streams share no cache set
-        seconds = _fastest(threads, lambda i: kernel(address(data[i * share :]), address(totals[i]), lines))
-        return float(threads * streams * lines * 64 / seconds)
+        tile, starts = streams * STREAM_LINES * 64, [address(data[i * share :]) for i in range(threads)]
+        tiles = share // tile - 1
+        seconds = _fastest(threads, lambda i: kernel(starts[i], address(totals[i]), tiles, starts[i]))
+        return float(threads * tiles * tile / seconds)
 
     return Ceilings({recipe.element: multiplying(recipe) for recipe in recipes}, max(map(reading, reads)))
 

@@ -17,7 +17,7 @@ from rowloom.schedules.tiles import (
     default_matmul_tiles,
     default_tiles,
     panel_recipe,
-    stream_widths,
+    stream_tiles,
 )
 
 # Functions of (target, tiles) whose kernels the glue reaches as `kernels->NAME`.
@@ -112,8 +112,11 @@ class Contents:
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
         faster = kind if tiles.keep_layout else INTERLEAVED_FORM.get(name, kind)
         low, high = format.code_range if exact.integer else (0, 0)
-        widths = stream_widths(target, format)
-        streams = {n: self._kernel("matmul.streaming", "stream", name, n, 1) for n in widths}
+        streams: list[dict[str, Any]] = [
+            {"multiply": self._kernel("matmul.streaming", "stream", name, tokens, rows), "tokens": tokens, "rows": rows}
+            for tokens, rows in stream_tiles(target, format, tiles.streams)
+        ]
+        widest = streams[-1]["tokens"]
         sizes = ("interleave", "block_columns", "block_bytes", "header_bytes")
         return {
             "id": kind.id,
@@ -129,13 +132,8 @@ class Contents:
             "decode": self._kernel("matmul.streaming", "decode", name),
             "expand": self._kernel("matmul.panels", "expand", exact),
             "recode": self._kernel("matmul.panels", "pair" if panel.pairs else "round", exact, panel) if panel != exact else 0,
-            "stream": [
-                {"multiply": streams[width], "tokens": width}
-                for tokens in range(widths[-1] + 1)
-                for width in [min(n for n in widths if n >= tokens)]
-            ],
-            "stream_wide": self._kernel("matmul.streaming", "stream", name, 1, tiles.streams),
-            "stream_tokens": widths[-1],
+            "stream": [next(s for s in streams if s["tokens"] >= tokens) for tokens in range(widest + 1)],
+            "stream_tokens": widest,
             "multiply": [
                 tokens and self._kernel("matmul.panels", "multiply", panel, tokens, tiles.tile_vectors)
                 for tokens in range(tiles.tile_tokens + 1)

@@ -18,9 +18,9 @@ PRODUCT_PARAMETERS = (
 )
 
 
-def stream_kernel(target: Target, format: Format, tokens: int, streams: int) -> Kernel:
-    """For few tokens: decodes `streams` row tiles in registers and multiplies them at once."""
-    recipe, rows = exact_recipe(target, format), streams * target.row_tile(format.rows)
+def stream_kernel(target: Target, format: Format, tokens: int, rows: int) -> Kernel:
+    """For few tokens: decodes some row tiles in registers and multiplies them at once."""
+    recipe = exact_recipe(target, format)
     shape = Shape.of(recipe, format.columns // recipe.run)
     lines = -(-format.block_bytes * rows // (format.rows * shape.runs * CACHE_LINE))
     centred = zero_code(target, format) == 0
