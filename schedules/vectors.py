@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from tvm import te, tirx
+from tvm import ir, te, tirx
 
 Expr = Any  # TVM's expressions carry no static types
 Let = Callable[[Expr], Expr]
@@ -20,11 +20,12 @@ class Statements:
         self.pending: list[Any] = []
 
     def let(self, value: Expr) -> Expr:
-        if isinstance(value, tirx.Var):
+        if isinstance(value, ir.TensorLoad) and value.source.name == "v":
             return value
-        name = tirx.Var("v", value.ty)
-        self.pending.append(tirx.Bind(name, value))
-        return name
+        # Not a Bind: TVM's analyser would expand every name into a tree, in time that grows exponentially.
+        cell = tirx.decl_buffer((1,), value.ty.dtype, "v", scope="local", layout=None)
+        self.pending += [tirx.AllocBuffer(cell), tirx.BufferStore(cell, value, [constant(0)])]
+        return tirx.BufferLoad(cell, [constant(0)])
 
     def take(self, *last: Any) -> Any:
         """Everything so far, then `last`, as one statement."""

@@ -55,7 +55,7 @@ def decoding(target: Target, format: Format, recipe: Recipe) -> Callable[[Any, P
             return decoder(int(rest[0])).evaluate(formula, column)
 
         return tvm_ffi.structural_map(
-            body, [(ir.TensorLoad, decode), ((tirx.Bind, tirx.BufferStore), code.take)]
+            body, [(ir.TensorLoad, decode), (tirx.BufferStore, code.take)]
         )
 
     return expand

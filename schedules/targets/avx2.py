@@ -1,7 +1,6 @@
 """x86 with 256-bit vectors."""
 
-from functools import reduce
-from operator import add
+from itertools import product
 
 from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
 from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, view_as
@@ -18,18 +17,17 @@ class Avx2(WithHalves):
         together = min(operands.steps, 1 << (32767 // (2 * 127 * (largest or 128))).bit_length() - 1)
         let, ones = operands.let, constant(1, "int16", 16)
         for first in range(0, operands.steps, together):
-            for token, row in enumerate(totals):
-                pairs: list[list[Expr]] = [[] for _ in row]
-                for step in range(first, first + together):
-                    word = let(self.spread(operands, token, step))
-                    for vector, products in enumerate(pairs):
-                        products.append(
-                            let(self._pairs(operands.weights(vector, step), word, largest is None))
-                        )
-                for vector, products in enumerate(pairs):
-                    row[vector] = let(
-                        row[vector] + llvm("int32x8", "x86.avx2.pmadd.wd", reduce(add, products), ones)
-                    )
+            turns = list(product(range(first, first + together), range(len(totals))))
+            if together == 2:  # the registers hold both steps' weights, but not a short total beside each long one
+                turns.sort(key=lambda turn: turn[1])
+            short: dict[tuple[int, int], Expr] = {}
+            for step, token in turns:
+                word, row = let(self.spread(operands, token, step)), totals[token]
+                for vector, total in enumerate(row):
+                    pairs = self._pairs(operands.weights(vector, step), word, largest is None)
+                    pairs = short[token, vector] = let(short[token, vector] + pairs if step > first else pairs)
+                    if step == first + together - 1:
+                        row[vector] = let(total + llvm("int32x8", "x86.avx2.pmadd.wd", pairs, ones))
         return totals
 
     def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
