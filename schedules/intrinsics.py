@@ -119,7 +119,9 @@ def in_registers(sch: Any, loops: Sequence[Any]) -> None:
     sch.vectorize(loops[-1])
 
 
-def prefetching(function: Any, variable: Expr, position: Expr, lines: int, start: str = "ahead", step: int | None = None) -> Any:
+def prefetching(
+    function: Any, variable: Expr, position: Expr, lines: int, start: str = "ahead", step: int | None = None
+) -> Any:
     """Each turn of a loop first fetches some lines into the cache, `step` bytes after the last turn's.
 
     The kernel's parameter `start` is the first address, and its parameter `pace` is the default step.

@@ -69,7 +69,10 @@ class Recipe:
     @property
     def name(self) -> str:
         codes = f"u{self.largest}" if self.largest else self.element
-        return f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}" + f"_{self.pairs}pairs" * bool(self.pairs)
+        return (
+            f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}"
+            + f"_{self.pairs}pairs" * bool(self.pairs)
+        )
 
 
 def zero_code(target: Target, format: Format) -> int:

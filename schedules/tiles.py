@@ -54,7 +54,9 @@ def panel_recipe(target: Target, format: Format, rounded: bool, pairs: int) -> R
 def stream_tiles(target: Target, format: Format, streams: int) -> list[tuple[int, int]]:
     """The (tokens, rows) of each streaming kernel. Totals get half the registers, and decoding the rest."""
     row_tile = target.row_tile(format.rows)
-    totals = row_tile // target.lanes * (1 + exact_recipe(target, format).integer)  # a float beside each integer
+    totals = (
+        row_tile // target.lanes * (1 + exact_recipe(target, format).integer)
+    )  # a float beside each integer
     tiles = []
     for tokens in (1, 2, 4, 8):
         fitting = target.registers // (2 * tokens * totals)

@@ -113,7 +113,11 @@ class Contents:
         faster = kind if tiles.keep_layout else INTERLEAVED_FORM.get(name, kind)
         low, high = format.code_range if exact.integer else (0, 0)
         streams: list[dict[str, Any]] = [
-            {"multiply": self._kernel("matmul.streaming", "stream", name, tokens, rows), "tokens": tokens, "rows": rows}
+            {
+                "multiply": self._kernel("matmul.streaming", "stream", name, tokens, rows),
+                "tokens": tokens,
+                "rows": rows,
+            }
             for tokens, rows in stream_tiles(target, format, tiles.streams)
         ]
         widest = streams[-1]["tokens"]
@@ -128,10 +132,14 @@ class Contents:
             "lowest_code": low,
             "highest_code": high,
             "exact": self._recipe(exact, zero, coarsest),
-            "panel": self._recipe(panel, zero if panel == exact or panel.pairs else 128 * bool(panel.largest), coarsest),
+            "panel": self._recipe(
+                panel, zero if panel == exact or panel.pairs else 128 * bool(panel.largest), coarsest
+            ),
             "decode": self._kernel("matmul.streaming", "decode", name),
             "expand": self._kernel("matmul.panels", "expand", exact),
-            "recode": self._kernel("matmul.panels", "pair" if panel.pairs else "round", exact, panel) if panel != exact else 0,
+            "recode": self._kernel("matmul.panels", "pair" if panel.pairs else "round", exact, panel)
+            if panel != exact
+            else 0,
             "stream": [next(s for s in streams if s["tokens"] >= tokens) for tokens in range(widest + 1)],
             "stream_tokens": widest,
             "multiply": [

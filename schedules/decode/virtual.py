@@ -54,8 +54,6 @@ def decoding(target: Target, format: Format, recipe: Recipe) -> Callable[[Any, P
             assert formula
             return decoder(int(rest[0])).evaluate(formula, column)
 
-        return tvm_ffi.structural_map(
-            body, [(ir.TensorLoad, decode), (tirx.BufferStore, code.take)]
-        )
+        return tvm_ffi.structural_map(body, [(ir.TensorLoad, decode), (tirx.BufferStore, code.take)])
 
     return expand

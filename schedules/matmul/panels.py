@@ -97,8 +97,14 @@ def pair_kernel(target: Target, exact: Recipe, paired: Recipe) -> Kernel:
     given = codes, scales, *_ = weight_tensors(exact, shape, 1, target.lanes, "exact_")
 
     def correction(b: Expr, r: Expr, v: Expr, lane: Expr) -> Expr:
-        halves = [[codes[b, r, 0, v, s + half, lane] for half in (0, HALF_STEPS)] for s in range(paired.pairs)]
-        return convert("float32", sum(row_excess(paired, *words) for words in halves)) * -1.0 * scales[b, r, v, lane]
+        halves = [
+            [codes[b, r, 0, v, s + half, lane] for half in (0, HALF_STEPS)] for s in range(paired.pairs)
+        ]
+        return (
+            convert("float32", sum(row_excess(paired, *words) for words in halves))
+            * -1.0
+            * scales[b, r, v, lane]
+        )
 
     results = [copy_of(tensor, tensor.name.removeprefix("exact_")) for tensor in given]
     results.append(te.compute(scales.shape, correction, "corrections"))
@@ -106,7 +112,10 @@ def pair_kernel(target: Target, exact: Recipe, paired: Recipe) -> Kernel:
     for result in results:
         in_registers(sch, sch.get_loops(result.name)[1:])
     sch.merge(*(sch.get_loops(result.name)[0] for result in results))
-    views = {**panel_views(exact, shape, target.lanes, "exact", "exact_"), **panel_views(paired, shape, target.lanes, "panel")}
+    views = {
+        **panel_views(exact, shape, target.lanes, "exact", "exact_"),
+        **panel_views(paired, shape, target.lanes, "panel"),
+    }
     return Kernel("pair", RECODE_PARAMETERS, [Stage(sch.mod["main"], views)])
 
 

@@ -32,7 +32,9 @@ def weight_tensors(recipe: Recipe, shape: Shape, vectors: int, lanes: int, prefi
     word = Dot(recipe.element).word
     outer = (shape.blocks, shape.runs)
     codes = te.placeholder((*outer, shape.chunks, vectors, recipe.steps, lanes), word, f"{prefix}codes")
-    extras = [te.placeholder((*outer, vectors, lanes), "float32", prefix + name) for name in recipe.extra_names]
+    extras = [
+        te.placeholder((*outer, vectors, lanes), "float32", prefix + name) for name in recipe.extra_names
+    ]
     return [codes, *extras]
 
 
@@ -45,7 +47,10 @@ def panel_views(recipe: Recipe, shape: Shape, lanes: int, pointer: str, prefix: 
     return {
         f"{prefix}codes": View(pointer, 0, (*outer, chunk, apart, lanes, 1)),
         f"{prefix}later_codes": View(pointer, HALF_STEPS * lanes, (*outer, chunk, apart, lanes, 1)),
-        **{prefix + n: View(pointer, codes + i * lanes, (*outer, apart, 1)) for i, n in enumerate(recipe.extra_names)},
+        **{
+            prefix + n: View(pointer, codes + i * lanes, (*outer, apart, 1))
+            for i, n in enumerate(recipe.extra_names)
+        },
     }
 
 
@@ -74,7 +79,9 @@ def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes:
     before = te.placeholder(tile, "float32", "before")
     # Pairs take both halves of a run in each step.
     steps = HALF_STEPS if recipe.pairs else recipe.steps
-    later = [te.placeholder(t.shape, t.dtype, f"later_{n}") for t, n in ((weights[0], "codes"), (words, "words"))]
+    later = [
+        te.placeholder(t.shape, t.dtype, f"later_{n}") for t, n in ((weights[0], "codes"), (words, "words"))
+    ]
     block, run, chunk, step, item = (
         te.reduce_axis((0, extent), name)
         for name, extent in zip("brcsj", (*outer, shape.chunks, steps, recipe.depth), strict=True)
@@ -83,7 +90,11 @@ def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes:
     def term(b: Expr, r: Expr, m: Expr, v: Expr, lane: Expr) -> Expr:
         w0, w1 = (half[b, r, chunk, v, step, lane] for half in (weights[0], later[0]))
         a0, a1 = (half[b, r, chunk, m, step] for half in (words, later[1]))
-        return paired_product(recipe.pairs, w0, w1, a0, a1, step, item) if recipe.pairs else dot.product(w0, a0, item)
+        return (
+            paired_product(recipe.pairs, w0, w1, a0, a1, step, item)
+            if recipe.pairs
+            else dot.product(w0, a0, item)
+        )
 
     if not recipe.integer:
         axes = (block, run, chunk, step, item)
@@ -113,7 +124,16 @@ def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes:
 
     dots = te.compute((*outer, *tile), integer_sum, "dots")
     return te.create_prim_func(
-        [*weights, words, *later * bool(recipe.pairs), scales, starts, totals, before, te.compute(tile, scaled_sum, "sums")]
+        [
+            *weights,
+            words,
+            *later * bool(recipe.pairs),
+            scales,
+            starts,
+            totals,
+            before,
+            te.compute(tile, scaled_sum, "sums"),
+        ]
     )
 
 

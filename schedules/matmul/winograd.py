@@ -36,7 +36,9 @@ def paired_intrinsic(target: Target, pairs: int, tokens: int, vectors: int) -> s
     """Like `tile_intrinsic`, for both halves of a run at once."""
     lanes, multiply_add = tirx.Ramp(0, 1, target.lanes), target.primitives.multiply_add_bytes
 
-    def meaning(total: Expr, a0: Any, w1: Any, a1: Any, w0: Any, m: Expr, v: Expr, i: Expr, s: Expr, j: Expr) -> Expr:
+    def meaning(
+        total: Expr, a0: Any, w1: Any, a1: Any, w0: Any, m: Expr, v: Expr, i: Expr, s: Expr, j: Expr
+    ) -> Expr:
         return total + paired_product(pairs, w0[v, s, i], w1[v, s, i], a0[m, s], a1[m, s], s, j)
 
     def lower(totals: Any, a0: Any, w1: Any, a1: Any, w0: Any) -> Any:
@@ -55,7 +57,10 @@ def paired_intrinsic(target: Target, pairs: int, tokens: int, vectors: int) -> s
                     tile[m, v] = code.let(total)
         return code.take(*(tirx.BufferStore(totals, total, [*at, lanes]) for at, total in tile.items()))
 
-    halves = [Operand((tokens, HALF_STEPS), "int32"), Operand((vectors, HALF_STEPS, target.lanes), "int32")] * 2
+    halves = [
+        Operand((tokens, HALF_STEPS), "int32"),
+        Operand((vectors, HALF_STEPS, target.lanes), "int32"),
+    ] * 2
     result = Operand((tokens, vectors, target.lanes), "int32", "local")
     name = f"paired_{pairs}_{tokens}x{vectors}_{target.name}"
     return register_reduction(name, result, halves, [HALF_STEPS, BYTES.depth], meaning, lower)
@@ -69,6 +74,9 @@ def row_excess(recipe: Recipe, w0: Expr, w1: Expr) -> Expr:
     """What a paired word from each half adds to a row's sum, whatever the activations."""
     first, second = activation_offsets(recipe)
     # Codes are so narrow that each of a word's sums of bytes fits one byte.
-    low, high = (shift_right(view_as("int32", view_as("uint32", w) * tirx.const(0x01010101, "uint32")), 24) for w in (w0, w1))
+    low, high = (
+        shift_right(view_as("int32", view_as("uint32", w) * tirx.const(0x01010101, "uint32")), 24)
+        for w in (w0, w1)
+    )
     products = sum(((w0 >> 8 * j) & 255) * ((w1 >> 8 * j) & 255) for j in range(4))
     return products + first * low + second * high

@@ -18,14 +18,18 @@ class Avx2(WithHalves):
         let, ones = operands.let, constant(1, "int16", 16)
         for first in range(0, operands.steps, together):
             turns = list(product(range(first, first + together), range(len(totals))))
-            if together == 2:  # the registers hold both steps' weights, but not a short total beside each long one
+            if (
+                together == 2
+            ):  # the registers hold both steps' weights, but not a short total beside each long one
                 turns.sort(key=lambda turn: turn[1])
             short: dict[tuple[int, int], Expr] = {}
             for step, token in turns:
                 word, row = let(self.spread(operands, token, step)), totals[token]
                 for vector, total in enumerate(row):
                     pairs = self._pairs(operands.weights(vector, step), word, largest is None)
-                    pairs = short[token, vector] = let(short[token, vector] + pairs if step > first else pairs)
+                    pairs = short[token, vector] = let(
+                        short[token, vector] + pairs if step > first else pairs
+                    )
                     if step == first + together - 1:
                         row[vector] = let(total + llvm("int32x8", "x86.avx2.pmadd.wd", pairs, ones))
         return totals
