@@ -4,12 +4,17 @@ import contextlib
 import os
 
 from rowloom.codegen import build, progress
+from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.model_source import resolve_model
+from rowloom.codegen.tuning.demand import demand_of_model
+from rowloom.codegen.tuning.record import THREADS, Kernel
+from rowloom.codegen.tuning.store import stored_records
 from rowloom.runtime.architectures import architecture_of
 from rowloom.runtime.gguf_file import GgufFile
 from rowloom.runtime.hyperparameters import Hyperparameters
 from rowloom.runtime.kernels import Kernels
 from rowloom.runtime.model import Model
+from rowloom.runtime.threads import default_threads
 
 SLOW_LOAD_BYTES = 1 << 30
 
@@ -26,13 +31,26 @@ def load_model(
     # A model that cannot run is refused before the wait for its kernels.
     architecture_of(file)
     Hyperparameters(file, context)
-    kernels = Kernels.load(build(target, formats_in(file)))
+    kernels = Kernels.load(build(target, formats_in(file), threads=threads))
+    threads, prompt_threads = (threads, None) if threads else _tuned_threads(file, kernels)
 
     slow = repack and sum(tensor.data.size for tensor in file.tensors.values()) > SLOW_LOAD_BYTES
     with (
         progress.bar("Loading the weights", 1) if slow else contextlib.nullcontext(lambda _: None) as advance
     ):
-        return Model.load(file, kernels, threads, context, repack, progress=advance)
+        return Model.load(
+            file, kernels, threads, context, repack, progress=advance, prompt_threads=prompt_threads
+        )
+
+
+def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | None]:
+    """For generation and for prompts, if they were tuned with the cores that this process has."""
+    for _, layout, shape_class in list(demand_of_model(file))[:1]:
+        wanted = (Kernel(THREADS, layout, shape_class), kernels.target, default_threads())
+        for record in stored_records(this_cpu()):
+            if (record.kernel, record.target, record.threads) == wanted:
+                return record.settings["generation"], record.settings["prompt"]
+    return None, None
 
 
 def formats_in(file: GgufFile) -> list[str]:

@@ -110,7 +110,7 @@ class Kernels:
                 f"{w} multiplies real numbers shaped [tokens, {w.cols}], not {x.dtype} {list(x.shape)}"
             )
         if x.dtype != np.float32 or not x.flags.carray:
-            x = np.require(x, np.float32, "CA")
+            x = np.require(x, np.float32, ["C", "A"])
         tokens, y = x.size // w.cols, np.empty((*x.shape[:-1], w.rows), np.float32)
         team, shared = self._workspace(w, tokens, threads)
         team.wake()

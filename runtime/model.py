@@ -38,6 +38,7 @@ class Model:
     context: int  # the most tokens that it can hold
     vocabulary: int  # the number of logits for each token
     threads: int
+    prompt_threads: int  # for batches of several tokens
 
     def __init__(
         self,
@@ -48,6 +49,7 @@ class Model:
         repack: bool,
         batch: int,
         progress: Callable[[float], None],
+        prompt_threads: int | None,
     ) -> None:
         """Use `Model.load`."""
         if not 1 <= batch <= MAX_BATCH:
@@ -63,11 +65,13 @@ class Model:
         self.path = file.path
         self.kernels = kernels
         self.context, self.vocabulary, self.threads = sizes.context, network.vocabulary, thread_count(threads)
+        self.prompt_threads = thread_count(self.threads if prompt_threads is None else prompt_threads)
         self._chat_template = _read_chat_template(file, self.vocabulary)
         self._memory = weights.fill(self.threads, progress)
         self._tokens: list[int] = []
         self.lock = threading.RLock()
-        plan.finish(Team(kernels, self.threads))
+        teams = {count: Team(kernels, count) for count in {self.threads, self.prompt_threads}}
+        plan.finish(teams[self.threads], teams[self.prompt_threads])
         self._plan: Plan | None = plan
 
     @classmethod
@@ -80,15 +84,17 @@ class Model:
         repack: bool = True,
         batch: int = DEFAULT_BATCH,
         progress: Callable[[float], None] = lambda share: None,
+        prompt_threads: int | None = None,
     ) -> Self:
         """Load a GGUF file, or any one shard of a split model. An open `GgufFile` is taken over and closed.
 
         `threads` defaults to the usable performance cores, and `context` to the length that the model was
         trained for. `repack` copies each matrix to its fastest layout, and calls `progress` with each share
-        of that work that is done. Prompts are evaluated `batch` tokens at a time.
+        of that work that is done. Prompts are evaluated `batch` tokens at a time, on
+        `prompt_threads` if given.
         """
         with path if isinstance(path, GgufFile) else GgufFile.open(path) as file:
-            return cls(file, kernels, threads, context, repack, batch, progress)
+            return cls(file, kernels, threads, context, repack, batch, progress, prompt_threads)
 
     @property
     def chat_template(self) -> ChatTemplate:

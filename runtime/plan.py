@@ -66,10 +66,11 @@ class Plan:
         self._need(cache.shared_size, cache.scratch_size)
         self.add(arguments)
 
-    def finish(self, team: Team) -> None:
-        """End the list and get ready to run it on `team`, which the plan then owns."""
-        team.reserve(self._scratch_size)
-        self._team = team
+    def finish(self, for_one: Team, for_several: Team) -> None:
+        """End the list, and take over the teams that run it, by the tokens in a batch."""
+        self._teams = for_one, for_several
+        for team in self._teams:
+            team.reserve(self._scratch_size)
         self._step.operations = (Operation * len(self._operations))(*self._operations)
         self._step.count = len(self._operations)
         self._step.shared = self._working_memory(self._shared_size)
@@ -92,11 +93,13 @@ class Plan:
             step.angles_position = position
         step.ids, step.tokens, step.position = ids, tokens, position
         step.logits, step.outputs = logits, outputs
-        self._team.wake()
-        self._run_step(self._team.pointer, step)
+        team = self._teams[tokens > 1]
+        team.wake()
+        self._run_step(team.pointer, step)
 
     def close(self) -> None:
-        self._team.close()
+        for team in self._teams:
+            team.close()
 
     def _need(self, shared: int, scratch: int) -> None:
         self._shared_size = max(self._shared_size, shared)

@@ -16,7 +16,7 @@ from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, prefetching
 from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.sweeps import Reductions, elementwise, runs, scalar, schedule_of, vector
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import Tiles
+from rowloom.schedules.tiles import AttentionTiles
 from rowloom.schedules.vectors import Expr, convert, view_as
 
 LONGEST_PAGE = 256  # past it, a page's weighted values could overflow 32 bits
@@ -25,7 +25,7 @@ _DOT = Dot("int16")
 _ZERO = tirx.const(0, "float32")
 
 
-def attention_kernels(target: Target, tiles: Tiles) -> list[Kernel]:
+def attention_kernels(target: Target, tiles: AttentionTiles) -> list[Kernel]:
     vectors, page = tiles.attention_vectors, tiles.attention_page
     if vectors.bit_count() != 1 or page % max(16, vectors * target.lanes) or page > LONGEST_PAGE:
         raise ValueError(f"attention needs 2^k vectors that tile a page of at most {LONGEST_PAGE}: {tiles}")
@@ -137,7 +137,7 @@ def _product(
     return Stage(function, views, only_for_these_rows)
 
 
-def _scores(target: Target, tiles: Tiles) -> Kernel:
+def _scores(target: Target, tiles: AttentionTiles) -> Kernel:
     """Queries times the keys of n positions, a whole number of strips."""
     n, lanes, vectors = te.var("n", "int32"), target.lanes, tiles.attention_vectors
     key_scales, scales = vector("key_scales", n), vector("scales", tiles.attention_rows)
@@ -196,7 +196,7 @@ def _weigh(target: Target) -> Kernel:
     return Kernel("attention_weigh", parameters, [stage])
 
 
-def _mix(target: Target, tiles: Tiles) -> Kernel:
+def _mix(target: Target, tiles: AttentionTiles) -> Kernel:
     """Decay the rows' sums, of n elements each, and add the weighted values."""
     n, lanes, words = te.var("n", "int32"), target.lanes, tiles.attention_page // 2
     scales, decays = vector("scales", tiles.attention_rows), vector("decays", tiles.attention_rows)

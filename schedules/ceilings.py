@@ -1,4 +1,4 @@
-"""Kernels that do nothing but multiply, or nothing but read: the limits that real kernels are held against."""
+"""Kernels that do nothing but multiply, or nothing but read: the limits for real kernels."""
 
 from tvm import s_tir, te
 

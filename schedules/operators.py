@@ -10,11 +10,10 @@ from rowloom.schedules.dots import Dot
 from rowloom.schedules.lowering import Kernel, View
 from rowloom.schedules.sweeps import Reductions, elementwise, scalar, vector
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import Tiles
 from rowloom.schedules.vectors import Expr, convert, view_as
 
 
-def operator_kernels(target: Target, tiles: Tiles) -> list[Kernel]:
+def operator_kernels(target: Target) -> list[Kernel]:
     return [*_elementwise_kernels(target), *_reduction_kernels(target)]
 
 

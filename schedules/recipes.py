@@ -40,6 +40,11 @@ class Recipe:
         return self.run // self.depth
 
     @property
+    def rolls(self) -> bool:
+        """Whether the inner loop goes on past a run, and so may turn after any number of steps."""
+        return self.long or not self.integer
+
+    @property
     def extra_names(self) -> list[str]:
         present = {"scales": self.integer, "biases": self.biased, "corrections": self.pairs}
         return [name for name, there in present.items() if there]

@@ -1,31 +1,35 @@
 """The parameters of the schedules, and their defaults. They change speed only within the accuracy rule."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from rowloom.schedules.formats import Format
 from rowloom.schedules.recipes import Recipe, exact_recipe, paired_recipe, rounded_recipe
 from rowloom.schedules.targets import Target
 
+SCHEDULE_VERSION = 1  # raise it when tiles tuned for earlier schedules would mislead
 MOST_TILE_TOKENS = 12
 MEMORY_STREAMS = 4  # a core reads a quarter faster from this many places at once than from one
+# Matrices have tiles of their own by their columns: up to so many.
+SHAPE_CLASSES = {"short": 2047, "long": 1 << 30}
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """For the operators that involve no weights. C reads these as `kernels->tiles`."""
+class Hardware:
+    """What the default tiles follow, beside a target's registers."""
+
+    l2_bytes: int = 1 << 20
+    spare_adders: bool = False  # vectors are added on pipes that do not multiply, as on AMD's CPUs
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    """C reads these as `kernels->tiles`."""
 
     attention_rows: int  # queries in a register tile
     attention_vectors: int  # its width: a power of two
     attention_tiles: int  # tiles that go through a page of the cache while it is near
     attention_page: int  # positions: a multiple of the tile's width, and at most 256, or sums could overflow
-
-
-def default_tiles(target: Target) -> Tiles:
-    # NEON splits each vector of codes in two, and so has fewer registers left for totals.
-    rows, vectors = (4, 4) if target.architecture == "aarch64" else (6, target.registers // 8)
-    return Tiles(
-        attention_rows=rows, attention_vectors=vectors, attention_tiles=48 // rows, attention_page=256
-    )
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class MatmulTiles:
     pairs: int  # else, if not zero, it follows `paired_recipe`
     tile_tokens: int
     tile_vectors: int
+    unroll: int  # steps in one turn of the inner loop, where no scale ends it first
     panel_columns: int
     token_block: int
     panel_from: int  # the token count at which the panel takes over
@@ -46,8 +51,29 @@ class MatmulTiles:
     keep_layout: bool  # do not repack at load
 
 
-def panel_recipe(target: Target, format: Format, rounded: bool, pairs: int) -> Recipe:
-    variant = rounded_recipe(target, format) if rounded else paired_recipe(target, format, pairs)
+@dataclass(frozen=True)
+class Schedule:
+    """The tiles of a build for one target: those that were tuned, and what the others follow from."""
+
+    hardware: Hardware = Hardware()
+    attention: AttentionTiles | None = None
+    matmul: Mapping[tuple[str, str], MatmulTiles] = field(default_factory=dict)  # by format and shape class
+
+    def attention_tiles(self, target: Target) -> AttentionTiles:
+        return self.attention or default_attention_tiles(target)
+
+    def matmul_tiles(self, target: Target, format: Format, shape_class: str) -> MatmulTiles:
+        return self.matmul.get((format.name, shape_class)) or default_matmul_tiles(
+            target, format, self.hardware
+        )
+
+
+def shape_class(cols: int) -> str:
+    return next(name for name, most in SHAPE_CLASSES.items() if cols <= most)
+
+
+def panel_recipe(target: Target, format: Format, tiles: MatmulTiles) -> Recipe:
+    variant = rounded_recipe(target, format) if tiles.rounded else paired_recipe(target, format, tiles.pairs)
     return variant or exact_recipe(target, format)
 
 
@@ -65,29 +91,41 @@ def stream_tiles(target: Target, format: Format, streams: int) -> list[tuple[int
     return tiles
 
 
-def default_matmul_tiles(target: Target, format: Format, spare_adders: bool = False) -> MatmulTiles:
-    """`spare_adders` says that the CPU adds vectors on pipes that do not multiply, as AMD's do."""
-    exact, row_tile = exact_recipe(target, format), target.row_tile(format.rows)
+def default_attention_tiles(target: Target) -> AttentionTiles:
+    # NEON splits each vector of codes in two, and so has fewer registers left for totals.
+    rows, vectors = (4, 4) if target.architecture == "aarch64" else (6, target.registers // 8)
+    return AttentionTiles(rows, vectors, attention_tiles=48 // rows, attention_page=256)
+
+
+def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> MatmulTiles:
+    exact = exact_recipe(target, format)
     narrow = target.narrow_codes_are_faster and (exact.largest or 255) < 64
-    paired = spare_adders and target.lanes == 16 and format.scheme.coarsest_run < 128
+    paired = hardware.spare_adders and target.lanes == 16 and format.scheme.coarsest_run < 128
     pairs = 2 if paired and paired_recipe(target, format, 2) else 0
     rounded = rounded_recipe(target, format) is not None and not narrow and not pairs
-    recipe = panel_recipe(target, format, rounded, pairs)
-    vectors = max(row_tile // target.lanes, target.registers // 8)
-    accumulators = target.registers * 3 // 4
-    if recipe.integer and not recipe.long and target.lanes == 16:
-        vectors, accumulators = 2, 10 if pairs else 12  # a float beside each integer
-    elif recipe.integer and (target.narrow_codes_are_faster or target.lanes == 4):
-        accumulators = target.registers // 2  # the byte product needs temporaries
-    return MatmulTiles(
+    tiles = MatmulTiles(
         rounded=rounded,
         pairs=pairs,
-        tile_tokens=accumulators // vectors,
-        tile_vectors=vectors,
-        panel_columns=512 * recipe.depth,
-        token_block=512,
-        panel_from=17 if recipe != exact else 9,
-        streams=max(1, MEMORY_STREAMS * format.rows // row_tile),
+        tile_tokens=0,
+        tile_vectors=0,
+        unroll=4,
+        panel_columns=min(512, 1 << max(7, (hardware.l2_bytes >> 10).bit_length() - 1)) * exact.depth,
+        token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
+        panel_from=17 if rounded or pairs else 9,
+        streams=max(1, MEMORY_STREAMS * format.rows // target.row_tile(format.rows)),
         prefetch_bytes=0,
         keep_layout=False,
     )
+    return with_register_tile(target, format, tiles)
+
+
+def with_register_tile(target: Target, format: Format, tiles: MatmulTiles) -> MatmulTiles:
+    """The same with the register tile that suits their recipe."""
+    recipe = panel_recipe(target, format, tiles)
+    vectors = max(target.row_tile(format.rows) // target.lanes, target.registers // 8)
+    accumulators = target.registers * 3 // 4
+    if recipe.integer and not recipe.long and target.lanes == 16:
+        vectors, accumulators = 2, 10 if recipe.pairs else 12  # a float beside each integer
+    elif recipe.integer and (target.narrow_codes_are_faster or target.lanes == 4):
+        accumulators = target.registers // 2  # the byte product needs temporaries
+    return replace(tiles, tile_tokens=accumulators // vectors, tile_vectors=vectors)

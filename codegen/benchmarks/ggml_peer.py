@@ -1,9 +1,6 @@
 """Times a peer's libggml on the same products, in a child process, as it aborts on what it cannot do."""
 
-import contextlib
 import ctypes
-import json
-import subprocess
 import sys
 import time
 from ctypes import c_bool, c_char, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -13,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from rowloom.codegen.benchmarks.cold_weights import ColdWeights
+from rowloom.codegen.child import Child, serve
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.memory import reserve
 
 
 class GgmlPeer:
     def __init__(self, library: Path) -> None:
-        self._command = [sys.executable, "-P", "-m", __name__, str(library.resolve(strict=True))]
-        self._child: Any = None
+        self._library = str(library.resolve(strict=True))
+        self._child: Child | None = None
         if self._ask() is None:
             raise RowloomError(f"{library} is no ggml that computes; give libggml.so or libggml-cpu.so")
 
@@ -31,24 +29,17 @@ class GgmlPeer:
         return self._ask(format, rows, cols, tokens, threads, count)
 
     def _ask(self, *request: object) -> float | None:
-        if not self._child:
-            pipes: dict[str, Any] = {
-                "stdin": subprocess.PIPE,
-                "stdout": subprocess.PIPE,
-                "stderr": subprocess.DEVNULL,
-            }
-            self._child = subprocess.Popen(self._command, text=True, **pipes)
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(request), file=self._child.stdin, flush=True)
-        for line in self._child.stdout:
-            if line.startswith("seconds "):
-                return json.loads(line.split()[1])  # type: ignore[no-any-return]
-        self.close()
-        return None
+        self._child = self._child or Child(__name__, self._library, silent=True)
+        try:
+            seconds: float | None = self._child.ask(*request)
+        except ChildProcessError:
+            self.close()
+            return None
+        return seconds
 
     def close(self) -> None:
         if self._child:
-            self._child.communicate()
+            self._child.close()
         self._child = None
 
 
@@ -124,5 +115,4 @@ class _Ggml:
 
 if __name__ == "__main__":
     peer = _Ggml(sys.argv[1])
-    for request in map(json.loads, sys.stdin):
-        print("seconds", json.dumps(peer.seconds(*request) if request else 0), flush=True)
+    serve(lambda *request: peer.seconds(*request) if request else 0)

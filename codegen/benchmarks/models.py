@@ -68,7 +68,8 @@ def check_twin(path: Path, twin: Path) -> None:
 
 def _time_peer(peer: LlamaBench, setting: Setting, results: Sequence[Result]) -> None:
     try:
-        speeds = peer.measure(setting, [result.workload for result in results], results[0].threads)
+        threads = max(result.threads for result in results)
+        speeds = peer.measure(setting, [result.workload for result in results], threads)
     except PeerFailure as failure:
         note(f"Skipping {' '.join([str(peer.program), *setting.flags])} on {setting.model.name}: {failure}")
         return

@@ -11,8 +11,8 @@ import numpy as np
 from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.benchmarks.cold_weights import ColdWeights
 from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
-from rowloom.codegen.benchmarks.report import markdown
 from rowloom.codegen.progress import track
+from rowloom.codegen.table import markdown
 from rowloom.runtime.kernels import Kernels
 from rowloom.runtime.tensor import Tensor
 from rowloom.runtime.tensor_types import tensor_type
@@ -110,7 +110,7 @@ def as_table(speeds: Sequence[ProductSpeed], ceilings: Ceilings) -> str:
             [speeds[first].format, speeds[first].layout, *map(cell, speeds[first : first + len(counts)])]
         )
     rates = ", ".join(f"{element} {rate / 1e9:.0f}" for element, rate in ceilings.multiply_adds.items())
-    legend = f"G multiply-adds/s on {ROWS} x {COLS} (share of the lower ceiling), and the ratio to the peer if any."
+    legend = f"G multiply-adds/s on {ROWS} x {COLS} (share of the lower ceiling), and any ratio to the peer."
     return "\n".join(
         [markdown(rows), "", legend, f"Ceilings: {rates} G/s; memory {ceilings.read_bytes / 1e9:.1f} GB/s."]
     )

@@ -61,8 +61,8 @@ def bench(
                 "--kernels takes --formats, -p, -t, -r, -o, --target, --no-repack and one --against"
             )
         counts = [count for count in _numbers(prompts or ["1,4,16,512"], 0, "-p") if count] or [1]
-        for team in map(thread_count, _numbers(threads, default_threads(), "-t")):
-            _bench_kernels(target, formats, counts, team, repetitions, against, not no_repack, output)
+        for size in map(thread_count, _numbers(threads, default_threads(), "-t")):
+            _bench_kernels(target, formats, counts, size, repetitions, against, not no_repack, output)
         return
     if formats:
         raise RowloomError("--formats needs --kernels; a model's formats come from its file")
@@ -76,7 +76,7 @@ def bench(
     tests = [(count, 0) for count in _numbers(prompts, 512, "-p") if count]
     tests += [(0, count) for count in _numbers(lengths, 128, "-n") if count]
     starts = _numbers(depths, 0, "-d")
-    teams = [thread_count(count) for count in _numbers(threads, default_threads(), "-t")]
+    teams = [thread_count(count) for count in _numbers(threads, 0, "-t")] if threads else [None]
     if not tests:
         raise RowloomError("there is nothing to time; give -p or -n a count over 0")
     if plot:
@@ -95,12 +95,19 @@ def bench(
     for group, team in itertools.product(files, teams):
         with (
             load_model(group[0], team, target, not no_repack, context) as model,
-            bar(f"Timing {group[0].name} with -t {team}", len(starts) * repetitions) as advance,
+            bar(f"Timing {group[0].name}", len(starts) * repetitions) as advance,
         ):
             for depth in starts:
                 workloads = [Workload(*test, depth) for test in tests]
                 some = [
-                    Result(group[0], model.kernels.target, not no_repack, team, each) for each in workloads
+                    Result(
+                        group[0],
+                        model.kernels.target,
+                        not no_repack,
+                        model.prompt_threads if each.prompt > 1 else model.threads,
+                        each,
+                    )
+                    for each in workloads
                 ]
                 models.compare(model, some, repetitions, peers, group, advance)
                 results += some

@@ -25,6 +25,15 @@ def build(
     emit: Annotated[
         bool, Option("--emit", help="Also save each kernel's TIR, LLVM IR and assembly.")
     ] = False,
+    tuning: Annotated[
+        Path | None, Option(metavar="FILE", help="Build for the machine that exported these records.")
+    ] = None,
+    no_tuning: Annotated[
+        bool, Option("--no-tuning", help="Ignore this machine's records and cache sizes.")
+    ] = False,
+    threads: Annotated[
+        int | None, Option("--threads", "-t", min=1, help="Prefer the records tuned for so many threads.")
+    ] = None,
 ) -> None:
     """Generate a kernel library, and print its folder."""
     from rowloom.codegen.library import builder
@@ -34,9 +43,19 @@ def build(
 
     if formats is not None and model is not None:
         raise RowloomError("give --formats or --model, not both")
+    if tuning and no_tuning:
+        raise RowloomError("give --tuning or --no-tuning, not both")
     wanted = formats if model is None else formats_in(GgufFile.open(resolve_model(model)))
     print(
         builder.build(
-            target, wanted, out, platform=platform, adapters=adapter or (), static=static, emit=emit
+            target,
+            wanted,
+            out,
+            platform=platform,
+            adapters=adapter or (),
+            static=static,
+            emit=emit,
+            tuning=tuning or not no_tuning,
+            threads=threads,
         )
     )

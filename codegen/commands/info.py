@@ -4,10 +4,12 @@ import textwrap
 from collections.abc import Iterable
 
 from rowloom.codegen import build, options
-from rowloom.codegen.library import machine
+from rowloom.codegen.library.cpu import this_cpu
+from rowloom.codegen.library.machine import find_targets
 from rowloom.codegen.loading import formats_in
 from rowloom.codegen.model_source import resolve_model
 from rowloom.codegen.table import markdown
+from rowloom.codegen.tuning.store import nearest, stored_records
 from rowloom.runtime.architectures import ARCHITECTURES
 from rowloom.runtime.gguf_file import GgufFile, StoredTensor
 from rowloom.runtime.kernels import Kernels
@@ -16,6 +18,7 @@ from rowloom.runtime.threads import default_threads
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.recipes import exact_recipe
 from rowloom.schedules.targets import TARGETS
+from rowloom.schedules.tiles import shape_class
 
 LABEL_WIDTH = 16
 
@@ -26,16 +29,16 @@ def info(
     no_repack: options.NoRepackOption = False,
 ) -> None:
     """Show CPU features, the chosen target and the formats; with -m, each tensor's format and kernel."""
-
-    cpu = machine.cpu_description()
-    relevant = {feature for each in TARGETS.values() for feature in each.features}
-    _show(
-        "CPU", [cpu.get("model name") or cpu.get("machdep.cpu.brand_string") or machine.host_platform().name]
-    )
-    _show("Features", sorted(machine.cpu_features() & relevant) or ["none that a target uses"])
+    cpu = this_cpu()
+    _show("CPU", [cpu.model])
+    _show("Features", cpu.features or ["none that a target uses"])
     _show("Threads", [str(default_threads())])
-    _show("Target", [machine.find_targets(target)[0].name])
-    _show("Runs here", (name for name, each in TARGETS.items() if machine.runs_here(each)))
+    chosen = find_targets(target)[0]
+    _show("Target", [chosen.name])
+    _show("Runs here", (name for name, each in TARGETS.items() if cpu.runs(each)))
+    _show(
+        "Tuned", list(map(str, nearest(stored_records(cpu), chosen, None))) or ["nothing; run `codegen tune`"]
+    )
     if spec is None:
         _show("Architectures", ARCHITECTURES)
         _show("Formats", sorted(FORMATS))
@@ -71,4 +74,5 @@ def _kernel(file: GgufFile, tensor: StoredTensor, kernels: Kernels, repack: bool
     first = Tensor(tensor.data[: rows * tensor.type.row_bytes(cols)], tensor.type, rows, cols)
     layout = kernels.fastest_layout(first) if repack else tensor.type
     element = exact_recipe(TARGETS[kernels.target], FORMATS[layout.name]).element
-    return f"{kernels.target} {element} matmul, {layout.name}"
+    tuned = f"{layout.name} {shape_class(cols)}" in kernels.manifest["targets"][kernels.target]["tuned"]
+    return f"{kernels.target} {element} matmul, {layout.name}" + ", tuned" * tuned

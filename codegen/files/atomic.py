@@ -48,3 +48,9 @@ def whole_file(path: Path, size: int, force: bool) -> Iterator[int]:
         raise RowloomError(f"cannot write {path}: {error.strerror}; nothing was changed") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Write or replace a small file."""
+    with whole_file(path, len(data), force=True) as descriptor, open(descriptor, "wb", closefd=False) as file:
+        file.write(data)

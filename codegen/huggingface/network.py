@@ -34,7 +34,7 @@ FAMILIES = {
     "qwen3": Family("qwen3", head_norms=True),
     "qwen3_moe": Family("qwen3moe", head_norms=True, experts="mlp"),
 }
-IMPLEMENTED = {
+IMPLEMENTED: dict[str, object] = {
     "quantization_config": None,
     "hidden_act": "silu",
     "partial_rotary_factor": 1,

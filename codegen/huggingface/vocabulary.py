@@ -131,7 +131,7 @@ def _special_tokens(table: list[Token], config: Settings, tokenizer: Settings, o
         named, numbered = options.get(f"{role}_token"), config.get(f"{role}_token_id")
         text = named["content"] if isinstance(named, dict) else named
         index = indices.get(text, numbered[0] if isinstance(numbered, list) else numbered)
-        if index in range(len(table)):
+        if index is not None and index in range(len(table)):
             keys[f"{key}_token_id"] = np.uint32(index)
     templates = [step["single"] for step in tokenizer.steps("post_processor") if "single" in step]
     for role, end in (("bos", 0), ("eos", -1)):

@@ -21,7 +21,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def read_weights(folder: Path) -> dict[str, TensorStream]:
-    weights = {}
+    weights: dict[str, TensorStream] = {}
     for shard in shard_names(folder):
         path = folder / shard
         if not path.is_file():

@@ -10,12 +10,15 @@ from pathlib import Path
 
 from rowloom.codegen.home import cache_dir
 from rowloom.codegen.library.adapters import Adapter, find_adapters
-from rowloom.codegen.library.contents import Contents, Schedule, find_formats
+from rowloom.codegen.library.contents import Contents, find_formats
 from rowloom.codegen.library.machine import Platform, find_platform, find_targets
 from rowloom.codegen.library.units import compile_units, digest, source_digest
 from rowloom.codegen.progress import bar
+from rowloom.codegen.tuning.store import Tuning, records_for, schedule_from
 from rowloom.runtime.abi import ABI_VERSION
+from rowloom.runtime.errors import RowloomError
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles import Schedule
 
 LISTINGS = (".tir", ".ll", ".s")
 EXPORTS = ("rowloom_*",)
@@ -39,20 +42,29 @@ def build(
     adapters: str | Iterable[str] = (),
     static: bool = False,
     emit: bool = False,
-    schedules: Mapping[str, Schedule] | None = None,
+    tuning: Tuning = True,
+    threads: int | None = None,
 ) -> Path:
     """Build librowloom.so, rowloom.h and manifest.json, and return their folder: `out`, or one in the cache.
 
     `target` names one or more targets of one architecture, and `formats` is all by default. The folder also
     gets a library for each host in `adapters`, librowloom.a with `static`, and each kernel's TIR, LLVM IR and
-    assembly with `emit`. `schedules` overrides tiles, by target.
+    assembly with `emit`.
+
+    `tuning` is True for this machine's records, a file of another's, or False for the same bytes on any
+    machine. Of records for several thread counts, those nearest to `threads` are used.
     """
-    targets, names = find_targets(target), find_formats(formats)
+    cpu, records = records_for(tuning)
+    targets, names = find_targets(target, cpu), find_formats(formats)
     system = find_platform(platform, targets)
     extras = Extras(find_adapters(adapters, system), static, emit)
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)  # a bad path is refused before the wait
-    chosen = {item: (schedules or {}).get(item.name, Schedule()) for item in targets}
+    if not isinstance(tuning, bool) and not any(
+        record.target in {t.name for t in targets} for record in records
+    ):
+        raise RowloomError(f"{tuning} has no record for {targets[0].name}; give --target {records[0].target}")
+    chosen = {item: schedule_from(cpu, records, item, names, threads) for item in targets}
     sources = [source_digest(package) for package in ("schedules", "templates", "codegen.library")]
     folder = cache_dir() / "builds" / digest(sources, chosen, system, names, extras)
     if not folder.exists():
@@ -120,8 +132,15 @@ def _manifest(contents: Sequence[Contents], platform: Platform, formats: list[st
         "targets": {
             part.target.name: {
                 "features": part.target.features,
-                "operators": asdict(part.tiles),
-                "matmul": {name: asdict(tiles) for name, tiles in part.matmul_tiles.items()},
+                "tuned": [
+                    *map(" ".join, part.schedule.matmul),
+                    *["attention"] * bool(part.schedule.attention),
+                ],
+                "attention": asdict(part.tiles),
+                "matmul": {
+                    name: {shape: asdict(tiles) for shape, tiles in classes.items()}
+                    for name, classes in part.matmul_tiles.items()
+                },
             }
             for part in contents
         },

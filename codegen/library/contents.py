@@ -1,7 +1,7 @@
 """What a library holds for one target: the units to compile, and the C table that points at them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 from rowloom.codegen.library.machine import Platform
@@ -11,17 +11,7 @@ from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.recipes import Recipe, exact_recipe, zero_code
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import (
-    MatmulTiles,
-    Tiles,
-    default_matmul_tiles,
-    default_tiles,
-    panel_recipe,
-    stream_tiles,
-)
-
-# Functions of (target, tiles) whose kernels the glue reaches as `kernels->NAME`.
-OPERATOR_UNITS: tuple[str, ...] = ("operators:operator_kernels", "attention:attention_kernels")
+from rowloom.schedules.tiles import SHAPE_CLASSES, MatmulTiles, Schedule, panel_recipe, stream_tiles
 
 
 def find_formats(names: str | Iterable[str] | None) -> list[str]:
@@ -35,24 +25,25 @@ def find_formats(names: str | Iterable[str] | None) -> list[str]:
     return [name for name in FORMATS if name in wanted]
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """The tiles of a build for one target, where they are not the defaults."""
-
-    operators: Tiles | None = None
-    matmul: Mapping[str, MatmulTiles] = field(default_factory=dict)
-
-
 class Contents:
     def __init__(self, target: Target, platform: Platform, formats: list[str], schedule: Schedule) -> None:
-        self.target, self.platform = target, platform
+        self.target, self.platform, self.schedule = target, platform, schedule
         self.units: list[Unit] = []
-        self.tiles = schedule.operators or default_tiles(target)
+        self.tiles = schedule.attention_tiles(target)
         self.matmul_tiles = {
-            n: schedule.matmul.get(n) or default_matmul_tiles(target, FORMATS[n]) for n in formats
+            name: {shape: schedule.matmul_tiles(target, FORMATS[name], shape) for shape in SHAPE_CLASSES}
+            for name in formats
         }
-        self.operator_units = [self._unit(function, self.tiles) for function in OPERATOR_UNITS]
-        self.formats = [self._format(FORMATS[name]) for name in formats]
+        self.operator_units = [
+            self._unit("operators:operator_kernels"),
+            self._unit("attention:attention_kernels", self.tiles),
+        ]
+        self.formats = [
+            self._format(FORMATS[name], tiles, most_columns)
+            for name, classes in self.matmul_tiles.items()
+            # Classes with the same tiles share an entry.
+            for tiles, most_columns in {classes[shape]: most for shape, most in SHAPE_CLASSES.items()}.items()
+        ]
         pairs = [(base, name) for name in formats if (base := tensor_type(name).base) in formats]
         self.repackers = [self._repacker(*way) for pair in pairs for way in (pair, pair[::-1])]
 
@@ -101,14 +92,9 @@ class Contents:
             "prepare": prepare,
         }
 
-    def _format(self, format: Format) -> dict[str, Any]:
-        target, name, kind, tiles = (
-            self.target,
-            format.name,
-            tensor_type(format.name),
-            self.matmul_tiles[format.name],
-        )
-        exact, panel = exact_recipe(target, format), panel_recipe(target, format, tiles.rounded, tiles.pairs)
+    def _format(self, format: Format, tiles: MatmulTiles, most_columns: int) -> dict[str, Any]:
+        target, name, kind = self.target, format.name, tensor_type(format.name)
+        exact, panel = exact_recipe(target, format), panel_recipe(target, format, tiles)
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
         faster = kind if tiles.keep_layout else INTERLEAVED_FORM.get(name, kind)
         low, high = format.code_range if exact.integer else (0, 0)
@@ -120,10 +106,12 @@ class Contents:
             }
             for tokens, rows in stream_tiles(target, format, tiles.streams)
         ]
+        unroll = tiles.unroll if panel.rolls else panel.steps
         widest = streams[-1]["tokens"]
         sizes = ("interleave", "block_columns", "block_bytes", "header_bytes")
         return {
             "id": kind.id,
+            "most_columns": most_columns,
             "info": {"name": f'"{name}"', **{size: getattr(kind, size) for size in sizes}},
             "block_columns": format.columns,
             "block_bytes": format.block_bytes,
@@ -143,7 +131,8 @@ class Contents:
             "stream": [next(s for s in streams if s["tokens"] >= tokens) for tokens in range(widest + 1)],
             "stream_tokens": widest,
             "multiply": [
-                tokens and self._kernel("matmul.panels", "multiply", panel, tokens, tiles.tile_vectors)
+                tokens
+                and self._kernel("matmul.panels", "multiply", panel, tokens, tiles.tile_vectors, unroll)
                 for tokens in range(tiles.tile_tokens + 1)
             ],
             "panel_fetch_lines": panel.panel_fetch_lines(tiles.tile_vectors * target.lanes),

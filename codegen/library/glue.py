@@ -10,7 +10,7 @@ import jinja2
 from rowloom.codegen.library.contents import Contents
 from rowloom.runtime.abi import ABI_VERSION
 from rowloom.schedules.formats import UNIT
-from rowloom.schedules.tiles import MOST_TILE_TOKENS, MatmulTiles, Tiles
+from rowloom.schedules.tiles import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("rowloom.templates", ""),
@@ -40,7 +40,7 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         folder,
         unit=UNIT,
         most_tile_tokens=MOST_TILE_TOKENS,
-        tile_names=[field.name for field in fields(Tiles)],
+        tile_names=[field.name for field in fields(AttentionTiles)],
         matmul_tile_names=[field.name for field in fields(MatmulTiles)],
         operators=contents[0].operators(),
         prototypes={unit.symbol(name): text for unit in units for name, text in unit.signatures.items()},

@@ -30,8 +30,8 @@ def zig(arguments: Sequence[str | Path], folder: Path) -> None:
         raise ChildProcessError(f"the C compiler failed: {done.stderr.decode(errors='replace').strip()}")
 
 
-def compile_c(platform: Platform, sources: Sequence[Path]) -> list[Path]:
-    """The objects, in the cache, of sources whose headers lie beside them."""
+def compile_c(platform: Platform, sources: Sequence[Path], includes: Sequence[str] = ()) -> list[Path]:
+    """The objects, in the cache, of sources whose own headers lie beside them."""
     objects = cache_dir() / "glue"
     objects.mkdir(parents=True, exist_ok=True)
 
@@ -41,7 +41,12 @@ def compile_c(platform: Platform, sources: Sequence[Path]) -> list[Path]:
         if not result.exists():
             with tempfile.TemporaryDirectory(dir=objects) as scratch:
                 draft = Path(scratch, "draft.o")
-                options = ["-target", platform.zig_triple, *C_FLAGS]
+                options = [
+                    "-target",
+                    platform.zig_triple,
+                    *C_FLAGS,
+                    *(f"-isystem{folder}" for folder in includes),
+                ]
                 zig(["cc", *options, "-c", source.name, "-o", draft], source.parent)
                 draft.replace(result)
         return result

@@ -1,13 +1,11 @@
 """Platforms to build for, and which targets this machine runs."""
 
 import platform
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
+from rowloom.codegen.library.cpu import Cpu, this_cpu
 from rowloom.runtime.errors import RowloomError
 from rowloom.schedules.targets import TARGETS, Target
 
@@ -30,9 +28,6 @@ PLATFORMS = {
     )
 }
 
-# Where the operating systems' names for a feature differ from LLVM's.
-_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "asimddp": "dotprod"}
-
 
 def host_platform() -> Platform:
     machine = platform.machine().replace("aarch64", "arm64")
@@ -44,44 +39,17 @@ def host_platform() -> Platform:
     return PLATFORMS[name]
 
 
-@cache
-def cpu_description() -> dict[str, str]:
-    """The operating system's account of the first CPU."""
-    if sys.platform == "darwin":
-        text = subprocess.run(
-            ["/usr/sbin/sysctl", "hw", "machdep.cpu"], capture_output=True, text=True
-        ).stdout
-    else:
-        with Path("/proc/cpuinfo").open() as lines:
-            text = "".join(iter(lambda: next(lines, "\n"), "\n"))
-    return {
-        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())
-    }
-
-
-def cpu_features() -> set[str]:
-    """By LLVM's names. The operating system lists only those whose registers it saves."""
-    facts = cpu_description()
-    listed = (facts.get("flags") or facts.get("Features", "")).replace("_", "").split()
-    listed += [
-        key.split("FEAT_")[1].lower() for key, value in facts.items() if "FEAT_" in key and value == "1"
-    ]
-    return {_LLVM_NAMES.get(name, name) for name in listed}
-
-
 def runs_here(target: Target) -> bool:
-    return target.architecture in (None, host_platform().architecture) and cpu_features().issuperset(
-        target.features
-    )
+    return this_cpu().runs(target)
 
 
-def find_targets(names: str | Sequence[str]) -> list[Target]:
-    """Targets by name, in any case, the best first. `native` is the best that this machine runs."""
+def find_targets(names: str | Sequence[str], cpu: Cpu | None = None) -> list[Target]:
+    """Targets by name, in any case, the best first. `native` is the best for `cpu`, or this machine."""
     wanted = {name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names)}
     if unknown := wanted - {"native", *TARGETS} or not wanted and {""}:
         raise RowloomError(f"unknown target {min(unknown)!r}; choose from native, {', '.join(TARGETS)}")
     if "native" in wanted:
-        wanted.add(next(name for name, target in TARGETS.items() if runs_here(target)))
+        wanted.add(next(name for name, target in TARGETS.items() if (cpu or this_cpu()).runs(target)))
     return [target for name, target in TARGETS.items() if name in wanted]
 
 

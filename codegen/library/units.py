@@ -1,22 +1,21 @@
 """Units: the pieces that are generated, compiled and cached one by one."""
 
 import json
-import os
-import pickle
-import queue
 import re
-import subprocess
-import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from rowloom.codegen.child import Child
 from rowloom.codegen.home import cache_dir
 from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.progress import bar
@@ -65,7 +64,7 @@ def source_digest(package: str) -> str:
 
 @cache
 def _generator_digest(module: str) -> str:
-    """Covers the formats, the targets, and every other module of `rowloom.schedules` that `module` imports."""
+    """Covers the formats, the targets, and whatever else of `rowloom.schedules` the module imports."""
     root = Path(str(resources.files("rowloom.schedules")))
     sources: dict[str, str] = {}
     wanted = {module, "lowering", "vectors"}
@@ -78,48 +77,47 @@ def _generator_digest(module: str) -> str:
     return digest(texts, source_digest("schedules.formats"), source_digest("schedules.targets"))
 
 
-def compile_units(units: Iterable[Unit], listings: bool = False) -> None:
-    """Bring units into the cache, with their TIR, LLVM IR and assembly if `listings`.
+class Compiler:
+    """TVM in child processes: they work in parallel, and their memory is gone before a model loads."""
 
-    TVM runs in child processes: they work in parallel, and their memory is gone before a model loads.
-    """
-    last = ".s" if listings else ".json"
-    missing = [unit for unit in dict.fromkeys(units) if not unit.stem.with_suffix(last).exists()]
-    if not missing:
-        return
-    count = min(default_threads(), MOST_WORKERS, len(missing))
-    command = [sys.executable, "-P", "-m", "rowloom.codegen.library.worker"]
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "OPENBLAS_NUM_THREADS": "1",
-    }
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    workers = [subprocess.Popen(command, env=environment, process_group=0, **pipes) for _ in range(count)]
-    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    for worker in workers:
-        idle.put(worker)
+    def __init__(self) -> None:
+        self._workers: list[Child] = []
+        self._pool = ThreadPoolExecutor(min(default_threads(), MOST_WORKERS))
+        self._local = threading.local()
 
-    def compile_one(unit: Unit) -> None:
-        worker = idle.get()
+    def compile(
+        self, units: Iterable[Unit], listings: bool = False, advance: Callable[[float], None] = lambda _: None
+    ) -> None:
+        for _ in self._pool.map(self._compile_one, _missing(units, listings), repeat(listings)):
+            advance(1)
+
+    def _compile_one(self, unit: Unit, listings: bool) -> None:
+        if not hasattr(self._local, "worker"):
+            self._local.worker = Child("rowloom.codegen.library.worker")
+            self._workers.append(self._local.worker)
         try:
-            pickle.dump((unit, unit.stem, listings), worker.stdin)
-            worker.stdin.flush()
-            if not worker.stdout.readline():
-                raise ChildProcessError(
-                    f"generating {unit.symbol(unit.function)} failed; see the lines above"
-                )
-        finally:
-            idle.put(worker)
+            self._local.worker.ask(unit, unit.stem, listings)
+        except ChildProcessError:
+            raise ChildProcessError(
+                f"generating {unit.symbol(unit.function)} failed; see the lines above"
+            ) from None
 
-    pool = ThreadPoolExecutor(count)
-    try:
-        with bar("Generating kernels", len(missing)) as advance:
-            for _ in pool.map(compile_one, missing):
-                advance(1)
-    finally:
-        for worker in workers:
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
             worker.kill()
-        pool.shutdown(cancel_futures=True)
-        for worker in workers:
-            worker.communicate()
+        self._pool.shutdown()
+        for worker in self._workers:
+            worker.close()
+
+
+def _missing(units: Iterable[Unit], listings: bool) -> list[Unit]:
+    last = ".s" if listings else ".json"
+    return [unit for unit in dict.fromkeys(units) if not unit.stem.with_suffix(last).exists()]
+
+
+def compile_units(units: Iterable[Unit], listings: bool = False) -> None:
+    """Bring units into the cache, with their TIR, LLVM IR and assembly if `listings`."""
+    if missing := _missing(units, listings):
+        with closing(Compiler()) as compiler, bar("Generating kernels", len(missing)) as advance:
+            compiler.compile(missing, listings, advance)

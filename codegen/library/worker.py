@@ -1,13 +1,12 @@
-"""A child process that compiles the units sent to it, and answers each with a line."""
+"""A child process that compiles the units sent to it."""
 
 import gc
 import json
-import pickle
 import pkgutil
-import sys
 import tempfile
 from pathlib import Path
 
+from rowloom.codegen.child import serve
 from rowloom.codegen.library.units import Unit
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.lowering import Kernel, Stage, compile_kernels
@@ -42,6 +41,4 @@ def compile_unit(unit: Unit, stem: Path, listings: bool) -> None:
 
 if __name__ == "__main__":
     gc.freeze()  # or every collection walks all of TVM's modules
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        compile_unit(*pickle.load(sys.stdin.buffer))
-        print(flush=True)
+    serve(compile_unit)

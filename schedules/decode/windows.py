@@ -92,8 +92,10 @@ def transpose(let: Let, vectors: Sequence[Expr]) -> list[Expr]:
         indices = [base + pick % 4 + pick // 4 * lanes for base in range(0, lanes, 4) for pick in picks]
         return let(shuffle([first, second], indices))
 
-    low, high = ([mix(*vectors[i : i + 2], picks) for i in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7)))
-    return [mix(*pair, picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]  # type: ignore[call-arg,arg-type]
+    low, high = (
+        [mix(vectors[i], vectors[i + 1], picks) for i in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
+    )
+    return [mix(pair[0], pair[1], picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 class BlockMemory:

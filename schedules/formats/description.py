@@ -53,7 +53,7 @@ class Format:
     """
 
     def __init__(
-        self, name: str, scheme: Scheme, fields: str, rows: int = 1, columns: int = UNIT, **places: Formula
+        self, name: str, scheme: Scheme, fields: str, rows: int = 1, columns: int = UNIT, /, **places: Formula
     ) -> None:
         self.name, self.scheme, self.rows, self.columns, self.places = name, scheme, rows, columns, places
         header, _, block = fields.rpartition(";")

@@ -12,7 +12,10 @@ from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert, nearest_integer, view_as
 
-PARAMETERS = "const float *x, void *activations, int32_t token, int32_t tokens, int32_t blocks, int32_t chunks, int32_t zero"
+PARAMETERS = (
+    "const float *x, void *activations, int32_t token, int32_t tokens, "
+    "int32_t blocks, int32_t chunks, int32_t zero"
+)
 
 
 def prepare_kernel(target: Target, recipe: Recipe) -> Kernel:
@@ -83,7 +86,7 @@ def _quantized(recipe: Recipe, x: Any) -> Any:
     sch = s_tir.Schedule(te.create_prim_func([x, zero, *results]))
     block = sch.merge(*(sch.get_loops(result.name)[0] for result in results))
     sch.vectorize(sch.get_loops("activation_words")[-1])
-    for name, operation in [("excess", "add")] * bool(paired) + [("sums", "add"), ("peaks", "smax")]:
+    for name in ["excess"] * bool(paired) + ["sums", "peaks"]:
         whole, by_column = sch.get_sblock(name), sch.get_sblock(f"column_{name}")
         for stage in (whole, by_column):
             sch.compute_at(stage, block, preserve_unit_loops=True)
@@ -94,5 +97,5 @@ def _quantized(recipe: Recipe, x: Any) -> Any:
         sch.decompose_reduction(by_column, chunk)
         column = sch.get_loops(whole)[-1]
         sch.decompose_reduction(whole, column)
-        sch.tensorize(column, across_lanes(operation, int(sch.get(column).extent)))
+        sch.tensorize(column, across_lanes("smax" if name == "peaks" else "add", int(sch.get(column).extent)))
     return sch.mod["main"]

@@ -22,16 +22,19 @@ EVEN_BYTES = 0x00FF00FF
 SIGN_BITS = -0x7F7F7F80
 
 
-def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int) -> Kernel:
-    """For many tokens: one register tile over a panel."""
+def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, steps: int) -> Kernel:
+    """For many tokens: one register tile over a panel, `steps` words in each turn of its loop."""
     shape = Shape.of(recipe)
     lines = recipe.panel_fetch_lines(vectors * target.lanes)
     centred = (recipe.largest is None or recipe.biased) and not recipe.pairs
     stage = scheduled_product(
-        target, recipe, shape, tokens, vectors, centred=centred, lines=lines, unroll=False
+        target, recipe, shape, tokens, vectors, centred=centred, lines=lines, steps=steps
     )
     stage = replace(stage, views={**stage.views, **panel_views(recipe, shape, target.lanes, "panel")})
-    parameters = f"const void *panel, int32_t panel_stride, int32_t chunks, {PRODUCT_PARAMETERS}, int64_t activations_ahead"
+    parameters = (
+        "const void *panel, int32_t panel_stride, int32_t chunks, "
+        f"{PRODUCT_PARAMETERS}, int64_t activations_ahead"
+    )
     return Kernel("multiply", parameters, [stage], aliased=True)
 
 

@@ -39,7 +39,7 @@ def weight_tensors(recipe: Recipe, shape: Shape, vectors: int, lanes: int, prefi
 
 
 def panel_views(recipe: Recipe, shape: Shape, lanes: int, pointer: str, prefix: str = "") -> dict[str, View]:
-    """A panel keeps each vector of rows apart, `panel_stride` words from the last, with one run after another."""
+    """Each vector of rows lies `panel_stride` words from the last, with one run after another."""
     chunk, apart = recipe.steps * lanes, te.var("panel_stride")
     codes = shape.chunks * chunk
     run = codes + recipe.weight_extras * lanes
@@ -146,11 +146,11 @@ def scheduled_product(
     *,
     centred: bool,
     lines: int,
-    unroll: bool,
+    steps: int | None = None,
 ) -> Stage:
     """Keeps the tile in registers, and fetches `lines` cache lines at `ahead` for each run.
 
-    With `unroll`, every index but the block's is a constant.
+    The inner loop turns every `steps` words. Without them, every index but the block's is a constant.
     """
     sch = s_tir.Schedule(tile_product(recipe, shape, tokens, vectors, target.lanes, centred))
     sums = sch.get_sblock("sums")
@@ -166,8 +166,7 @@ def scheduled_product(
         in_registers(sch, (m, v, lane))
         m, v, lane, *inner = sch.get_loops(dots)[-6:]
     chunk, step, item = inner
-    # A long loop body gains nothing, and LLVM would load too far ahead in it and run out of registers.
-    steps = 4 if recipe.pairs or not unroll and (recipe.long or not recipe.integer) else recipe.steps
+    on_panel, steps = steps is not None, HALF_STEPS if recipe.pairs else steps or recipe.steps
     step_group, step = sch.split(step, [None, steps])
     sch.reorder(chunk, step_group, m, v, lane, step, item)
     if recipe.integer:
@@ -183,7 +182,7 @@ def scheduled_product(
     loop = sch.get(chunk if recipe.long else run).loop_var
     position = position * shape.chunks + loop if recipe.long else position
     function = prefetching(sch.mod["main"], loop, position, lines)
-    if not unroll:
+    if on_panel:
         # A block of tokens outgrows the L2 cache.
         size = 4 * tokens * (recipe.steps + recipe.activation_extras * (not recipe.long))
         function = prefetching(function, loop, position, -(-size // CACHE_LINE), "activations_ahead", size)

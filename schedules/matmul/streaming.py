@@ -25,7 +25,7 @@ def stream_kernel(target: Target, format: Format, tokens: int, rows: int) -> Ker
     lines = -(-format.block_bytes * rows // (format.rows * shape.runs * CACHE_LINE))
     centred = zero_code(target, format) == 0
     stage = scheduled_product(
-        target, recipe, shape, tokens, rows // target.lanes, centred=centred, lines=lines, unroll=True
+        target, recipe, shape, tokens, rows // target.lanes, centred=centred, lines=lines
     )
     stage = replace(stage, expand=virtual.decoding(target, format, recipe))
     return Kernel("stream", f"{virtual.PARAMETERS}, {PRODUCT_PARAMETERS}", [stage], aliased=True)

@@ -78,8 +78,8 @@ class Portable:
         return self.accumulate(totals, operands, self.multiply_add_bf16)
 
     def multiply_add_bf16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
-        for half in (lambda words: words << 16, lambda words: words & -0x10000):
-            total = total + view_as("float32", half(weights)) * view_as("float32", half(activations))
+        for left, right in ((weights << 16, activations << 16), (weights & -0x10000, activations & -0x10000)):
+            total = total + view_as("float32", left) * view_as("float32", right)
         return total
 
     # Look-ups

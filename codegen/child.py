@@ -1,0 +1,64 @@
+"""A Python module in a process of its own, whose crash or hang costs only the call in work."""
+
+import contextlib
+import os
+import pickle
+import select
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rowloom.runtime.errors import RowloomError
+
+
+class Child:
+    """Runs `python -m module`, which calls `serve`."""
+
+    def __init__(self, module: str, *arguments: str, silent: bool = False) -> None:
+        environment = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *arguments],
+            env=os.environ | environment,
+            process_group=0,  # Ctrl-C is for the parent to handle
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if silent else None,
+        )
+
+    def ask(self, *arguments: object, timeout: float | None = None) -> Any:
+        """The served function's result. After a ChildProcessError, the child is gone."""
+        try:
+            pickle.dump(arguments, self._process.stdin)
+            self._process.stdin.flush()
+            if not select.select([self._process.stdout], [], [], timeout)[0]:
+                self.kill()
+                raise ChildProcessError(f"no answer in {timeout:.0f} s")
+            answer = pickle.load(self._process.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            raise ChildProcessError(f"the process ended with status {self._process.wait()}") from None
+        if isinstance(answer, RowloomError):
+            raise answer
+        return answer
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(BrokenPipeError), self._process:
+            pass
+
+
+def serve(function: Callable[..., object]) -> None:
+    """Answer the parent until it is gone."""
+    with contextlib.suppress(BrokenPipeError, EOFError), open(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # libraries that print must not garble the answers
+        while True:
+            arguments = pickle.load(sys.stdin.buffer)
+            try:
+                answer = function(*arguments)
+            except RowloomError as error:
+                answer = error
+            pickle.dump(answer, answers)
+            answers.flush()

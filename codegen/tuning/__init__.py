@@ -1,0 +1,1 @@
+"""Finding the fastest tiles for a machine, and remembering them."""

@@ -1,0 +1,55 @@
+"""Which matrices a machine will multiply, and how much of its time each takes."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rowloom.codegen.files.plan import READ_BY_ROW
+from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.tiles import shape_class
+
+COMMON_FORMATS = ("Q4_K", "Q6_K", "Q8_0", "Q4_0", "Q6_0", "BF16")
+SMALLEST_SHARE = 0.01  # of a model's work that is worth tuning for
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: int
+    cols: int
+    token_share: float = 1  # an expert sees only some of the tokens
+
+
+# Each shape's multiply-adds, by the stored format, the layout that it is repacked to, and the shape class.
+Demand = dict[tuple[str, str, str], Counter[Shape]]
+
+
+def demand_of_formats(names: Iterable[str]) -> Demand:
+    shapes = [(Shape(4096, 4096), 4), (Shape(3072, 1024), 1)]
+    return _gathered((tensor_type(name.strip()).name, *shape) for name in names for shape in shapes)
+
+
+def demand_of_model(file: GgufFile) -> Demand:
+    used = file.integer(f"{file.text('general.architecture')}.expert_used_count", 0)
+    matrices = []
+    for name, tensor in file.tensors.items():
+        looked_up = READ_BY_ROW.search(name) and "output.weight" in file.tensors
+        if len(tensor.shape) > 1 and tensor.type.name in FORMATS and not looked_up:
+            cols, rows, copies = *tensor.shape[:2], math.prod(tensor.shape[2:])
+            share = min(1, used / copies) if used else 1
+            matrices.append((tensor.type.name, Shape(rows, cols, share), round(rows * cols * copies * share)))
+    demand = _gathered(matrices)
+    least = SMALLEST_SHARE * sum(shapes.total() for shapes in demand.values())
+    return {key: shapes for key, shapes in demand.items() if shapes.total() >= least}
+
+
+def _gathered(matrices: Iterable[tuple[str, Shape, int]]) -> Demand:
+    """The costliest first."""
+    demand: Demand = defaultdict(Counter)
+    for format, shape, cost in matrices:
+        twin = INTERLEAVED_FORM.get(format)
+        layout = twin.name if twin and twin.holds(shape.rows, shape.cols) else format
+        demand[format, layout, shape_class(shape.cols)][shape] += cost
+    return dict(sorted(demand.items(), key=lambda item: -item[1].total()))

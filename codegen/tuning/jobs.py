@@ -1,0 +1,103 @@
+"""The work that candidates are timed and checked on. Each job knows its inputs and its right result."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.tensor import Tensor
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.formats.random_weights import random_weights
+
+Floats = NDArray[np.float32]
+CHECKED_ROWS = 48  # at either end of a matrix: whole groups of any format
+
+
+def _normal(*shape: int) -> Floats:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    format: str
+    rows: int
+    cols: int
+
+    def data(self) -> NDArray[np.uint8]:
+        return random_weights(FORMATS[self.format], self.rows, self.cols, np.random.default_rng(0))
+
+
+@cache
+def _end_rows(matrix: Matrix, reference: Kernels) -> tuple[NDArray[np.intp], Floats]:
+    rows = np.flatnonzero(np.minimum(np.arange(matrix.rows), np.arange(matrix.rows)[::-1]) < CHECKED_ROWS)
+    data = matrix.data().reshape(matrix.rows, -1)[rows]
+    return rows, reference.dequantize(Tensor(data.ravel(), matrix.format, len(rows), matrix.cols))
+
+
+@dataclass(frozen=True)
+class Product:
+    matrix: Matrix
+    tokens: int
+    threads: int
+    tolerance = 0.04  # rounding both sides to bytes costs up to 0.02
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.matrix.rows * self.matrix.cols * self.tokens
+
+    @property
+    def outputs(self) -> int:
+        return self.matrix.rows
+
+    def inputs(self) -> list[Floats]:
+        return [_normal(self.tokens, self.matrix.cols)]
+
+    def error(self, y: Floats, reference: Kernels) -> float:
+        """Of the worst token, relative to the size of its terms."""
+        (x,), (rows, w) = self.inputs(), _end_rows(self.matrix, reference)
+        return float(np.sqrt(((y[:, rows] - x @ w.T) ** 2 / (w * w).sum(axis=1)).mean(axis=1).max()))
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: Heads
+    depth: int
+    tokens: int
+    threads: int
+    tolerance = 0.01
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.outputs * self.tokens * (2 * self.depth + self.tokens)
+
+    @property
+    def outputs(self) -> int:
+        return self.heads.queries * self.heads.size
+
+    def inputs(self) -> list[Floats]:
+        queries, keys, size = self.heads.queries, self.heads.keys, self.heads.size
+        return [
+            _normal(self.tokens, keys, queries // keys, size),
+            _normal(self.depth + self.tokens, 2, keys, size),
+        ]
+
+    def error(self, y: Floats, reference: Kernels) -> float:
+        (q, kv), errors = self.inputs(), []
+        for token in {0, self.tokens // 2, self.tokens - 1}:
+            keys, values = kv[: self.depth + token + 1].transpose(1, 2, 0, 3)
+            weights = np.exp(q[token] @ keys.mT / 8)
+            wanted = (weights / weights.sum(axis=2, keepdims=True) @ values).ravel()
+            errors.append(np.linalg.norm(y[token] - wanted) / np.linalg.norm(wanted))
+        return float(np.max(errors))
+
+
+Job = Product | Attention

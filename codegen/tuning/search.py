@@ -1,0 +1,162 @@
+"""The search: one knob at a time, with each candidate checked, then timed against the incumbent."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from rowloom.codegen.library.builder import build
+from rowloom.codegen.library.contents import Contents
+from rowloom.codegen.progress import note
+from rowloom.codegen.tuning import duel, store
+from rowloom.codegen.tuning.machine import Machine
+from rowloom.codegen.tuning.record import FORMAT_VERSION, Kernel, Record, Speed
+from rowloom.codegen.tuning.subjects import GENERATION, PROMPT, Knob, Settings, Subject
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.threads import default_threads
+from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles import SCHEDULE_VERSION, Schedule
+
+REPORT_ROUNDS = 7
+
+
+class Search:
+    def __init__(self, machine: Machine, target: Target, threads: int, tick: Callable[[], None]) -> None:
+        self.machine, self.target, self.threads, self.tick = machine, target, threads, tick
+        mine = [
+            r for r in store.stored_records(machine.cpu) if (r.target, r.threads) == (target.name, threads)
+        ]
+        self.records: dict[Kernel, Record] = {record.kernel: record for record in mine}
+        self._libraries: dict[str, Path] = {}
+        self._verdicts: dict[tuple[Path, Settings], bool] = {}
+
+    def run(self, subjects: Sequence[Subject], deadline: float) -> None:
+        """Each subject gets a share of the time by its cost, and what one leaves goes to the others."""
+        while (waiting := list(filter(self.unsearched, subjects))) and time.monotonic() < deadline:
+            for index, subject in enumerate(waiting):
+                share = subject.cost / sum(each.cost for each in waiting[index:])
+                if (now := time.monotonic()) < deadline:
+                    self._visit(subject, now + share * (deadline - now), deadline)
+
+    def unsearched(self, subject: Subject) -> list[Knob]:
+        """Those that have waited longest come first."""
+        record = self.records.get(subject.kernel)
+        names, searched = [knob.name for knob in subject.knobs], record.searched if record else ()
+        start = names.index(searched[-1]) + 1 if searched and searched[-1] in names else 0
+        return [knob for knob in subject.knobs[start:] + subject.knobs[:start] if knob.name not in searched]
+
+    def _visit(self, subject: Subject, pause: float, deadline: float) -> None:
+        if not self._is_right(subject, subject.default):
+            raise RowloomError(f"the default {subject.kernel} does not run right on {self.machine.cpu.model}")
+        if not self._is_right(subject, self._incumbent(subject)):
+            self._keep(subject, subject.default, ())
+        while knobs := self.unsearched(subject):
+            self._turn(subject, knobs[0], deadline)
+            if time.monotonic() > pause:
+                break
+        if subject.kernel in self.records:
+            self._compare_with_default(subject)
+
+    def _turn(self, subject: Subject, knob: Knob, deadline: float) -> None:
+        start = self._incumbent(subject)
+        options = [option for option in dict.fromkeys(knob.options(start)) if option != start]
+        for index, option in enumerate(options):
+            if time.monotonic() > deadline:
+                return
+            if index % default_threads() == 0:
+                self._link(subject, options[index : index + default_threads()])
+            if self._is_right(subject, option) and self._beats(subject, knob, option):
+                # What was best for the old settings may not be for these.
+                work = knob.judged_at(start, option)[0]
+                apart = {k.name for k in subject.knobs if k.judged_at(start, start)[0] != work}
+                self._keep(subject, option, tuple(name for name in self._searched(subject) if name in apart))
+            self.tick()
+        self._keep(subject, self._incumbent(subject), (*self._searched(subject), knob.name))
+
+    def _beats(self, subject: Subject, knob: Knob, option: Settings) -> bool:
+        sides = self._incumbent(subject), option
+        first, *others = (
+            [partial(self._seconds, subject, side, tokens) for side in sides]
+            for tokens in knob.judged_at(*sides)
+        )
+        try:
+            return duel.wins(*first) and all(duel.holds(*timers) for timers in others)
+        except ChildProcessError as error:
+            note(f"Skipping a candidate for {subject.kernel}: {error}")
+            return False
+
+    def _compare_with_default(self, subject: Subject) -> None:
+        """For the report. Settings that have ended up slower than the default give way to it."""
+        sides, speeds = (subject.default, self._incumbent(subject)), {}
+        for name, tokens in (("prompt", PROMPT), ("generation", GENERATION)):
+            old, new = (partial(self._seconds, subject, side, tokens) for side in sides)
+            pairs = [duel.take_turns(old, new, turn) for turn in range(REPORT_ROUNDS)]
+            gain = statistics.median(before / after for before, after in pairs) if sides[0] != sides[1] else 1
+            if gain < 1 and duel.wins(new, old):
+                self._keep(subject, subject.default, self._searched(subject))
+                return self._compare_with_default(subject)
+            work = sum(count * job.multiply_adds for count, job in subject.jobs(subject.default, tokens))
+            rate = work / statistics.median(before for before, _ in pairs) / 1e9
+            speeds[name] = Speed(float(f"{rate:.4g}"), float(f"{rate * gain:.4g}"))
+        self._save(replace(self.records[subject.kernel], speeds=speeds))
+
+    def _seconds(self, subject: Subject, settings: Settings, tokens: int) -> float:
+        (library,) = self._link(subject, [settings])
+        jobs = subject.jobs(settings, tokens)
+        return sum(count * float(self.machine.ask("seconds", library, job)) for count, job in jobs)
+
+    def _is_right(self, subject: Subject, settings: Settings) -> bool:
+        (library,) = self._link(subject, [settings])
+        if (key := (library, settings)) not in self._verdicts:
+            formats = subject.library(settings, self._schedule(subject))[0]
+            reference = build("native", formats, tuning=False)
+            try:
+                if not all(
+                    self.machine.ask("is_right", library, job, reference) for job in subject.checks(settings)
+                ):
+                    raise ChildProcessError("its results are wrong")
+                self._verdicts[key] = True
+            except ChildProcessError as error:
+                note(f"Skipping a candidate for {subject.kernel}: {error}")
+                self._verdicts[key] = False
+        return self._verdicts[key]
+
+    def _link(self, subject: Subject, options: Sequence[Settings]) -> list[Path]:
+        wanted = [subject.library(option, self._schedule(subject)) for option in options]
+        missing = {repr(each): each for each in wanted if repr(each) not in self._libraries}
+        contents = [Contents(self.target, self.machine.platform, *each) for each in missing.values()]
+        self._libraries |= zip(missing, self.machine.link_all(contents), strict=True)
+        return [self._libraries[repr(each)] for each in wanted]
+
+    def _schedule(self, subject: Subject) -> Schedule:
+        """What the other subjects have reached."""
+        others = [record for kernel, record in self.records.items() if kernel != subject.kernel]
+        formats = [record.kernel.format for record in others]
+        return store.schedule_from(self.machine.cpu, others, self.target, formats, self.threads)
+
+    def _incumbent(self, subject: Subject) -> Settings:
+        record = self.records.get(subject.kernel)
+        return type(subject.default)(**record.settings) if record else subject.default
+
+    def _searched(self, subject: Subject) -> tuple[str, ...]:
+        return self.records[subject.kernel].searched if subject.kernel in self.records else ()
+
+    def _keep(self, subject: Subject, settings: Settings, searched: tuple[str, ...]) -> None:
+        self._save(
+            Record(
+                format_version=FORMAT_VERSION,
+                schedule_version=SCHEDULE_VERSION,
+                cpu=self.machine.cpu,
+                target=self.target.name,
+                threads=self.threads,
+                kernel=subject.kernel,
+                settings=asdict(settings),
+                searched=searched,
+            )
+        )
+
+    def _save(self, record: Record) -> None:
+        store.save(record)
+        self.records[record.kernel] = record

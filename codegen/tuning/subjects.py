@@ -1,0 +1,213 @@
+"""What can be tuned: for each kernel its knobs, its candidates' libraries and the jobs that time them."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from rowloom.codegen.tuning.demand import Demand, Shape
+from rowloom.codegen.tuning.jobs import Attention, Heads, Job, Matrix, Product
+from rowloom.codegen.tuning.record import ATTENTION, MATMUL, THREADS, Kernel, ThreadCounts
+from rowloom.schedules import space
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles import (
+    AttentionTiles,
+    Hardware,
+    MatmulTiles,
+    Schedule,
+    default_attention_tiles,
+    default_matmul_tiles,
+    panel_recipe,
+)
+
+Settings = Any  # a subject's own dataclass
+PROMPT, GENERATION = 512, 1  # tokens
+DEPTH = 2048
+MOST_SHAPES = 3
+WEIGHTS_PER_THREAD = 8 << 20  # of a matrix that is timed; more rows would only repeat the work
+ATTENTION_SHARE = 0.1  # of the matrices' cost, at a usual depth
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    options: Callable[[Settings], Iterable[Settings]]
+    # Token counts, given the incumbent and a candidate. It must win at the first and lose at none.
+    judged_at: Callable[[Settings, Settings], Sequence[int]]
+
+
+def _at(*tokens: int) -> Callable[[Settings, Settings], Sequence[int]]:
+    return lambda *_: tokens
+
+
+def _values(name: str, values: Iterable[int], judged_at: Callable[..., Sequence[int]]) -> Knob:
+    return Knob(name, lambda settings: [replace(settings, **{name: value}) for value in values], judged_at)
+
+
+class Subject(ABC):
+    kernel: Kernel
+    cost: float
+    default: Settings
+    knobs: list[Knob]
+
+    @abstractmethod
+    def library(self, settings: Settings, schedule: Schedule) -> tuple[list[str], Schedule]:
+        """The formats and the schedule of a candidate, given the schedule so far."""
+
+    @abstractmethod
+    def jobs(self, settings: Settings, tokens: int) -> list[tuple[float, Job]]:
+        """A workload: how often each job runs."""
+
+    def checks(self, settings: Settings) -> list[Job]:
+        return [job for tokens in (GENERATION, 37) for _, job in self.jobs(settings, tokens)[:1]]
+
+
+class Products(Subject):
+    """The tiles of one layout."""
+
+    def __init__(
+        self, kernel: Kernel, shapes: Counter[Shape], target: Target, hardware: Hardware, threads: int
+    ):
+        self.kernel, self.shapes, self.threads, self.cost = kernel, shapes, threads, shapes.total()
+        format = FORMATS[kernel.format]
+        self.default = default_matmul_tiles(target, format, hardware)
+        values, many = space.matmul_space(target, format), _at(PROMPT, 32)
+        longest = max(shape.cols for shape in shapes)
+
+        def unrolled(tiles: MatmulTiles) -> list[MatmulTiles]:
+            return [
+                replace(tiles, unroll=n)
+                for n in values["unroll"]
+                if panel_recipe(target, format, tiles).rolls
+            ]
+
+        def crossing(old: MatmulTiles, new: MatmulTiles) -> list[int]:
+            """The ends of the range of counts that change kernels, the one that gains the most first."""
+            low, high = sorted((old.panel_from, new.panel_from))
+            return [low, high - 1] if new.panel_from > low else [high - 1, low]
+
+        self.knobs = [
+            Knob("variant", partial(space.variants, target, format), many),
+            _values("streams", values["streams"], _at(GENERATION, 2, 4)),
+            Knob("tile", partial(space.register_tiles, target, format), many),
+            _values("panel_columns", [n for n in values["panel_columns"] if 256 <= n < 2 * longest], many),
+            _values("token_block", values["token_block"][1:], _at(PROMPT)),
+            _values("prefetch_bytes", values["prefetch_bytes"], _at(GENERATION, 4)),
+            Knob("unroll", unrolled, many),
+            _values("panel_from", values["panel_from"][1:], crossing),
+        ]
+
+    def library(self, settings: MatmulTiles, schedule: Schedule) -> tuple[list[str], Schedule]:
+        key = self.kernel.format, self.kernel.shape_class
+        return [self.kernel.format], replace(schedule, matmul={key: settings})
+
+    def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, Job]]:
+        return _products(self.kernel.format, self.shapes, tokens, self.threads)
+
+    def checks(self, settings: MatmulTiles) -> list[Job]:
+        """Every height of tile has a kernel of its own."""
+        format, shape = self.kernel.format, self.shapes.most_common(1)[0][0]
+        matrix = Matrix(format, 208 + 3 * (FORMATS[format].rows == 1), shape.cols)
+        counts = {1, 2, 3, 8, 300, *range(settings.panel_from, settings.panel_from + settings.tile_tokens)}
+        return [Product(matrix, tokens, self.threads) for tokens in sorted(counts)]
+
+
+class Layout(Subject):
+    """Whether a base type is worth repacking to its twin."""
+
+    def __init__(self, kernel: Kernel, twin: Products, default: MatmulTiles) -> None:
+        self.kernel, self.twin, self.default, self.cost = kernel, twin, default, twin.cost / 10
+        self.knobs = [_values("keep_layout", [False, True], _at(GENERATION, 4, PROMPT))]
+
+    def library(self, settings: MatmulTiles, schedule: Schedule) -> tuple[list[str], Schedule]:
+        own = {(self.kernel.format, self.kernel.shape_class): settings}
+        return [self._layout(settings)], replace(schedule, matmul={**schedule.matmul, **own})
+
+    def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, Job]]:
+        return _products(self._layout(settings), self.twin.shapes, tokens, self.twin.threads)
+
+    def _layout(self, settings: MatmulTiles) -> str:
+        return (self if settings.keep_layout else self.twin).kernel.format
+
+
+class Threads(Subject):
+    """How many threads the costliest matrices want."""
+
+    def __init__(self, products: Products) -> None:
+        self.kernel, self.products = replace(products.kernel, kind=THREADS), products
+        cores = products.threads
+        self.cost, self.default = products.cost / 10, ThreadCounts(cores, cores)
+        counts = sorted({max(1, cores * quarters // 4) for quarters in (1, 2, 3, 4, 8)})
+        self.knobs = [
+            _values("generation", counts, _at(GENERATION)),
+            _values("prompt", counts, _at(PROMPT, 16)),
+        ]
+
+    def library(self, settings: ThreadCounts, schedule: Schedule) -> tuple[list[str], Schedule]:
+        return [self.kernel.format], schedule
+
+    def jobs(self, settings: ThreadCounts, tokens: int) -> list[tuple[float, Job]]:
+        threads = settings.generation if tokens == GENERATION else settings.prompt
+        return [
+            (count, replace(job, threads=threads))
+            for count, job in self.products.jobs(self.products.default, tokens)
+        ]
+
+
+class AttentionLayer(Subject):
+    def __init__(self, heads: Heads, cost: float, target: Target, threads: int) -> None:
+        self.kernel, self.heads, self.cost, self.threads = Kernel(ATTENTION), heads, cost, threads
+        self.default = default_attention_tiles(target)
+        values, both = space.attention_space(target), _at(PROMPT, GENERATION)
+        self.knobs = [
+            _values("attention_tiles", values["attention_tiles"][3:], both),
+            Knob("tile", partial(space.attention_register_tiles, target), both),
+            _values("attention_page", values["attention_page"], both),
+        ]
+
+    def library(self, settings: AttentionTiles, schedule: Schedule) -> tuple[list[str], Schedule]:
+        return ["F32"], replace(schedule, attention=settings)
+
+    def jobs(self, settings: AttentionTiles, tokens: int) -> list[tuple[float, Job]]:
+        return [(1, Attention(self.heads, DEPTH, tokens, self.threads))]
+
+
+def _products(format: str, shapes: Counter[Shape], tokens: int, threads: int) -> list[tuple[float, Job]]:
+    jobs: list[tuple[float, Job]] = []
+    for shape, cost in shapes.most_common(MOST_SHAPES):
+        rows = min(shape.rows, max(64, WEIGHTS_PER_THREAD * threads // shape.cols // 64 * 64))
+        # Counts below a prompt's stand for themselves, for experts too.
+        seen = max(1, round(tokens * shape.token_share)) if tokens == PROMPT else tokens
+        jobs.append((cost / (rows * shape.cols), Product(Matrix(format, rows, shape.cols), seen, threads)))
+    return jobs
+
+
+def subjects_of(
+    demand: Demand,
+    heads: Heads | None,
+    target: Target,
+    hardware: Hardware,
+    threads: int,
+    choose_threads: bool,
+) -> list[Subject]:
+    """The costliest first, but for those that build on the tuned matrices."""
+    shapes: dict[Kernel, Counter[Shape]] = {}
+    for (_, layout, shape_class), counts in demand.items():
+        shapes.setdefault(Kernel(MATMUL, layout, shape_class), Counter()).update(counts)
+    products = {
+        kernel: Products(kernel, counts, target, hardware, threads) for kernel, counts in shapes.items()
+    }
+    subjects: list[Subject] = [*products.values()]
+    if heads:
+        subjects.append(
+            AttentionLayer(heads, ATTENTION_SHARE * sum(each.cost for each in subjects), target, threads)
+        )
+    subjects.sort(key=lambda subject: -subject.cost)
+    for format, layout, shape_class in demand:
+        if (kernel := Kernel(MATMUL, format, shape_class)) not in products:
+            default = default_matmul_tiles(target, FORMATS[format], hardware)
+            subjects.append(Layout(kernel, products[replace(kernel, format=layout)], default))
+    return subjects + [Threads(next(iter(products.values())))] * choose_threads

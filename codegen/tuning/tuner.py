@@ -1,0 +1,102 @@
+"""One run of the tuner, from a model or formats to records."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import filelock
+
+from rowloom.codegen.library.contents import find_formats
+from rowloom.codegen.library.cpu import Cpu
+from rowloom.codegen.library.machine import find_platform, find_targets
+from rowloom.codegen.model_source import resolve_model
+from rowloom.codegen.progress import bar, note
+from rowloom.codegen.tuning import store
+from rowloom.codegen.tuning.demand import COMMON_FORMATS, Demand, demand_of_formats, demand_of_model
+from rowloom.codegen.tuning.jobs import Heads
+from rowloom.codegen.tuning.machine import Machine
+from rowloom.codegen.tuning.record import Record
+from rowloom.codegen.tuning.search import Search
+from rowloom.codegen.tuning.subjects import subjects_of
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.hyperparameters import Hyperparameters
+from rowloom.runtime.threads import thread_count
+
+USUAL_HEADS = Heads(32, 8, 128)
+CLOSING_SECONDS = 1.5  # for the candidate in work and the last comparison
+
+
+def tune(
+    model: str | None,
+    formats: str | None,
+    target_name: str,
+    threads: int | None,
+    budget: float,
+    address: str | None,
+    again: bool,
+) -> tuple[Cpu, list[Record]]:
+    """The CPU that was tuned, and its records for the model or formats."""
+    demand, heads = _demand(model, formats)
+    with tempfile.TemporaryDirectory() as work, contextlib.closing(Machine(address, Path(work))) as machine:
+        target, *others = find_targets(target_name, machine.cpu)
+        if others:
+            raise RowloomError("tune one target at a time")
+        find_platform(machine.platform.name, [target])
+        if lacking := set(target.features) - set(machine.cpu.features):
+            raise RowloomError(
+                f"{machine.cpu.model} lacks {min(lacking)}; tune {target.name} elsewhere, or use --rpc"
+            )
+        team = machine.threads if threads is None else thread_count(threads)
+        choose_threads = threads is None and model is not None
+        subjects = subjects_of(demand, heads, target, machine.cpu.hardware, team, choose_threads)
+        with _alone(machine.cpu), bar(f"Tuning {target.name} on {team} threads", budget) as advance:
+            shown = time.monotonic()
+
+            def tick() -> None:
+                nonlocal shown
+                advance(-shown + (shown := time.monotonic()))
+
+            search = Search(machine, target, team, tick)
+            if again:
+                search.records = {
+                    kernel: replace(record, searched=()) for kernel, record in search.records.items()
+                }
+            search.run(subjects, shown + budget - CLOSING_SECONDS)
+    if left := sum(len(search.unsearched(subject)) for subject in subjects):
+        note(f"The budget ended with {left} knobs to search; run the same command to go on.")
+    return machine.cpu, [search.records[each.kernel] for each in subjects if each.kernel in search.records]
+
+
+def _demand(model: str | None, formats: str | None) -> tuple[Demand, Heads | None]:
+    if model is None:
+        find_formats(formats)
+        return demand_of_formats(
+            formats.split(",") if formats else COMMON_FORMATS
+        ), None if formats else USUAL_HEADS
+    with GgufFile.open(resolve_model(model)) as file:
+        demand, heads = demand_of_model(file), None
+        if not demand:
+            raise file.error("it has no matrix in a supported format; `codegen info` lists the formats")
+        with contextlib.suppress(RowloomError):  # another runtime may still use the matrices' kernels
+            sizes = Hyperparameters(file, None)
+            heads = Heads(sizes.heads, sizes.kv_heads, sizes.head_size)
+    return demand, heads
+
+
+@contextlib.contextmanager
+def _alone(cpu: Cpu) -> Iterator[None]:
+    """Two tuners would spoil each other's timings."""
+    lock = filelock.FileLock(store.folder_of(cpu).with_suffix(".lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        note("Waiting for another `codegen tune` of this CPU to end")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,75 @@
+"""The values that tiles may take. Each gives right results within the accuracy rule."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+from rowloom.schedules.formats import Format
+from rowloom.schedules.recipes import HALF_STEPS, paired_recipe, rounded_recipe
+from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles import (
+    MOST_TILE_TOKENS,
+    AttentionTiles,
+    MatmulTiles,
+    panel_recipe,
+    with_register_tile,
+)
+
+Space = Mapping[str, Sequence[int]]  # by the name of a parameter
+MOST_TILE_ROWS = 64
+
+
+def matmul_space(target: Target, format: Format) -> Space:
+    row_tile = target.row_tile(format.rows)
+    return {
+        "rounded": [False, True] if rounded_recipe(target, format) else [False],
+        "pairs": range(HALF_STEPS + 1) if paired_recipe(target, format, 1) else [0],
+        "tile_tokens": range(1, MOST_TILE_TOKENS + 1),
+        "tile_vectors": [
+            v for v in (1, 2, 3, 4, 6) if v * target.lanes in range(0, MOST_TILE_ROWS + 1, row_tile)
+        ],
+        "unroll": [2, 4, 8],
+        "panel_columns": [1 << power for power in range(7, 15)],
+        "token_block": [32, 64, 128, 256, 512],
+        "panel_from": [3, 5, 9, 13, 17, 25, 33],
+        "streams": [n for n in (1, 2, 4, 8) if n * row_tile <= MOST_TILE_ROWS],
+        "prefetch_bytes": [0, 4096, 16384, 65536],
+        "keep_layout": [False, True],
+    }
+
+
+def attention_space(target: Target) -> Space:
+    return {
+        "attention_rows": range(1, 13),
+        "attention_vectors": [n for n in (1, 2, 4, 8) if n * target.lanes <= MOST_TILE_ROWS],
+        "attention_tiles": [1, 2, 3, 4, 6, 8, 12, 16],
+        "attention_page": [64, 128, 256],
+    }
+
+
+def variants(target: Target, format: Format, tiles: MatmulTiles) -> Iterator[MatmulTiles]:
+    """Each inner kernel, with the register tile that suits it."""
+    space = matmul_space(target, format)
+    for rounded, pairs in product(space["rounded"], space["pairs"]):
+        if not (rounded and pairs):
+            yield with_register_tile(target, format, replace(tiles, rounded=bool(rounded), pairs=pairs))
+
+
+def register_tiles(target: Target, format: Format, tiles: MatmulTiles) -> Iterator[MatmulTiles]:
+    """For each width, the tallest tiles that fit the registers, with and without their float sums."""
+    recipe = panel_recipe(target, format, tiles)
+    for vectors in matmul_space(target, format)["tile_vectors"]:
+        free = target.registers - vectors * (1 + bool(recipe.pairs)) - 2
+        heights = {free // vectors, free // vectors - 1}
+        if recipe.integer and (not recipe.long or target.narrow_codes_are_faster):
+            heights = {free // vectors - 1, free // (2 * vectors), free // (2 * vectors) - 1}
+        for tokens in sorted({min(height, MOST_TILE_TOKENS) for height in heights}):
+            if tokens > 1 and 4 * tokens * vectors >= target.registers + 8 * (vectors == 1):
+                yield replace(tiles, tile_tokens=tokens, tile_vectors=vectors)
+
+
+def attention_register_tiles(target: Target, tiles: AttentionTiles) -> Iterator[AttentionTiles]:
+    space = attention_space(target)
+    for rows, vectors in product((3, 4, 6, 8, 12), space["attention_vectors"]):
+        if target.registers // 2 <= rows * vectors <= target.registers * 3 // 4:
+            yield replace(tiles, attention_rows=rows, attention_vectors=vectors, attention_tiles=48 // rows)

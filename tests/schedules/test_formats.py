@@ -1,0 +1,190 @@
+"""Every format on every target, against ik_llama.cpp's vectors, gguf's dequantisers and float64 products."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from remote_weights import RemoteWeights, assert_product, whole_activations
+from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
+from rowloom.schedules.formats import FORMATS
+
+# Of each format's dequantised seeded bytes, pinned while it matched the vectors or gguf.
+DIGESTS = json.loads(Path(__file__).with_name("format_digests.json").read_bytes())
+# Bases that the vectors hold although they do not repack.
+BASES = {name: kind.name for name, kind in INTERLEAVED_FORM.items()} | {
+    "Q8_K": "Q8_K_R8",
+    "Q8_KV": "Q8_KV_R8",
+}
+ONLY_IN_GGUF = ("F32", "F16", "Q4_1", "Q5_1", "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0")
+
+
+@pytest.fixture(params=FORMATS)
+def format(request, formats):
+    if formats and request.param not in formats.upper().split(","):
+        pytest.skip("left out by --formats")
+    return request.param
+
+
+@pytest.fixture
+def library(remote, target, format):
+    return remote(target)
+
+
+def known_values(library, format, request):
+    """Matrices with the values that an outside implementation gives them, and a tolerance."""
+    if format in ONLY_IN_GGUF:
+        w = RemoteWeights.random(library, format, 19, 512)
+        yield w, gguf.quants.dequantize(w.data.reshape(19, -1), gguf.GGMLQuantizationType[format]), 0
+        return
+    name = "extra/IQ6_K" if format == "IQ6_K" else BASES.get(format, format)
+    arrays = np.load(request.getfixturevalue("vectors") / f"{name}.npz")
+    for prefix in ("", "raw_"):
+        values, data = (
+            arrays[f"{prefix}dequantized"],
+            arrays[prefix + ("repacked" if name == format else "base")],
+        )
+        tolerance = 0
+        if format == "Q8_K":  # the vectors have its scale rounded to f16
+            tolerance = np.abs(values) * 2**-10 + 127 * 2**-24
+        elif format == "IQ6_K":  # the vectors follow a cubic, which is up to 0.49 from the table
+            blocks = data.reshape(-1, 212)
+            scales = blocks[:, :2].view(np.float16).astype(np.float32) * blocks[:, 4:20].view(np.int8)
+            tolerance = 0.495 * np.abs(np.repeat(scales, 16)).reshape(values.shape)
+        yield RemoteWeights(library, format, data, *values.shape), values, tolerance
+
+
+def test_matches_outside_implementations(library, format, request):
+    generator = np.random.default_rng(0)
+    for w, values, tolerance in known_values(library, format, request):
+        own = w.dequantize()
+        assert (np.abs(own - values) <= tolerance).all()
+        for tokens in (1, 5, 37):
+            x = generator.standard_normal((tokens, w.cols), np.float32) / 64
+            assert_product(w.matmul(x), x, own)
+        if base := tensor_type(format).base:
+            twin = next(t for t, _, _ in known_values(library, base, request) if t.rows == w.rows)
+            assert np.array_equal(twin.repack(format).data, w.data)
+            assert np.array_equal(w.repack(base).data, twin.data)
+
+
+def test_seeded_bytes_give_the_pinned_values(library, format):
+    values = RemoteWeights.random(library, format, 48, 768).dequantize() + np.float32(0)  # no negative zeros
+    assert xxhash.xxh3_64_hexdigest(values.tobytes()) == DIGESTS[format]
+
+
+def test_any_shape(library, format):
+    kind = tensor_type(format)
+
+    @settings(max_examples=6)
+    @given(st.integers(1, 70), st.integers(1, 704), st.integers(1, 40), st.integers(1, 5))
+    def check(rows, cols, tokens, threads):
+        library.clear()
+        rows, cols = rows + -rows % kind.interleave, cols + -cols % kind.block_columns
+        w, generator = RemoteWeights.random(library, format, rows, cols), np.random.default_rng(rows)
+        values, x = w.dequantize(threads), generator.standard_normal((tokens, cols), np.float32)
+        assert_product(w.matmul(x, threads), x, values)
+        ids = generator.integers(rows, size=3)
+        assert np.array_equal(w.get_rows(ids), values[ids])
+        if kind.base:
+            twin = w.repack(kind.base, threads)
+            assert np.array_equal(twin.dequantize(), values)
+            assert np.array_equal(twin.repack(format, threads).data, w.data)
+
+    check()
+
+
+def test_few_tokens_round_nothing_but_the_activations(library, format):
+    w = RemoteWeights.random(library, format, 48, 512)
+    values = w.dequantize().astype(np.float64)
+    for tokens in range(1, 9):
+        x = whole_activations(np.random.default_rng(tokens), tokens, 512)
+        assert (np.abs(w.matmul(x) - x @ values.T) <= 1e-6 * np.abs(x) @ np.abs(values).T).all()
+
+
+def test_every_token_count_with_a_partial_row_tile(library, format):
+    kind = tensor_type(format)
+    w = RemoteWeights.random(library, format, 13 if kind.interleave == 1 else kind.interleave, 256)
+    values, x = w.dequantize(), np.random.default_rng(0).standard_normal((33, 256), np.float32)
+    for tokens in range(1, 34):
+        assert_product(w.matmul(x[:tokens]), x[:tokens], values)
+
+
+def test_column_tails_and_several_panels(library, format):
+    block = tensor_type(format).block_columns
+    for cols in [n for n in (32, 96, 576, 704, 2304, 2338) if n % block == 0]:
+        w = RemoteWeights.random(library, format, 16, cols)
+        for tokens in (2, 19):
+            x = np.random.default_rng(cols).standard_normal((tokens, cols), np.float32)
+            assert_product(w.matmul(x), x, w.dequantize())
+
+
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_any_thread_count_gives_the_same_bits(library, format, tokens):
+    w = RemoteWeights.random(library, format, 64, 256)
+    x = np.random.default_rng(0).standard_normal((tokens, 256), np.float32)
+    alone = w.matmul(x)
+    for threads in (3, 26, 48):
+        assert np.array_equal(w.matmul(x, threads), alone)
+
+
+def uniform_weights(library, format, byte, scale_bits):
+    """Every byte is `byte`, but for the floating-point fields, which each hold `scale_bits[their kind]`."""
+    description = FORMATS[format]
+    group = np.full(description.header_bytes + description.block_bytes, byte, np.uint8)
+    floats = [q for q in description.places if description.locate(q, 0).kind in scale_bits]
+    columns = range(1 if description.scheme.code else description.columns)
+    stored = np.unpackbits(group, bitorder="little")
+    for place in (
+        description.locate(q, k, r) for q in floats for k in columns for r in range(description.rows)
+    ):
+        for position, (bit,) in enumerate(place.bits):
+            stored[8 * description.header_bytes + bit] = scale_bits[place.kind] >> position & 1
+    header, block = np.split(np.packbits(stored, bitorder="little"), [description.header_bytes])
+    data = np.tile(np.hstack([header, np.tile(block, 256 // description.columns)]), 16 // description.rows)
+    return RemoteWeights(library, format, data, 16, 256)
+
+
+ONE = {"f16": 0x3C00, "bf16": 0x3F80, "f32": 0x3F800000, "e8": 128}
+
+
+@pytest.mark.parametrize("tokens", [2, 19])
+def test_extremes_do_not_saturate(library, format, tokens):
+    x = np.resize([3000.0, -3000.0], (tokens, 1)).repeat(256, axis=1)
+    for byte in (0x00, 0x7F, 0x80, 0xFF):
+        w = uniform_weights(library, format, byte, ONE)
+        values = w.dequantize().astype(np.float64)
+        # Rounding weights to bytes can only be this coarse where the codes are far below their range.
+        slack = (
+            0.02 * np.abs(values).max()
+            + 0.5 * np.abs(values).max() * (tokens > 8) * bool(FORMATS[format].scheme.grid) * 0.1
+        )
+        assert np.abs(w.matmul(x) - x @ values.T).max() <= 256 * 3000 * slack + 1e-3
+
+
+@pytest.mark.parametrize("tokens", [2, 19])
+def test_zero_and_subnormal_blocks_give_zeros(library, format, tokens):
+    x = np.random.default_rng(0).standard_normal((tokens, 256), np.float32)
+    w = RemoteWeights.random(library, format, 16, 256)
+    assert not w.matmul(0 * x).any()
+    assert np.abs(w.matmul(x * np.float32(1e-40))).max() < 1e-30
+    assert np.abs(uniform_weights(library, format, 0x5A, dict.fromkeys(ONE, 0)).matmul(x)).max() < 1e-30
+    tiny = uniform_weights(library, format, 0x5A, dict.fromkeys(ONE, 1))
+    assert (
+        np.abs(tiny.matmul(x)).max()
+        <= 2 * np.abs(x).sum(axis=1).max() * np.abs(tiny.dequantize()).max() + 1e-30
+    )
+
+
+@pytest.mark.parametrize("tokens", [2, 19])
+def test_a_nan_spoils_its_own_token_only(library, format, tokens):
+    x = np.ones((tokens, 256), np.float32)
+    x[1, 77] = np.nan
+    y = RemoteWeights.random(library, format, 16, 256).matmul(x)
+    assert np.isnan(y[1]).all()
+    assert np.isfinite(np.delete(y, 1, axis=0)).all()
