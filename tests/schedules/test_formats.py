@@ -159,11 +159,8 @@ def test_extremes_do_not_saturate(library, format, tokens):
     for byte in (0x00, 0x7F, 0x80, 0xFF):
         w = uniform_weights(library, format, byte, ONE)
         values = w.dequantize().astype(np.float64)
-        # Rounding weights to bytes can only be this coarse where the codes are far below their range.
-        slack = (
-            0.02 * np.abs(values).max()
-            + 0.5 * np.abs(values).max() * (tokens > 8) * bool(FORMATS[format].scheme.grid) * 0.1
-        )
+        # Saturation would cost far more than the rounding of weights to bytes that many tokens allow.
+        slack = np.abs(values).max() * (0.07 if tokens > 8 else 1e-5)
         assert np.abs(w.matmul(x) - x @ values.T).max() <= 256 * 3000 * slack + 1e-3
 
 
