@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.codegen.files.metadata import Metadata
+from rowloom.codegen.files.plan import READ_BY_ROW
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf_file import GgufFile
@@ -54,6 +55,8 @@ class ImportanceMatrix:
         if sums is None:
             return None
         if sums.size != tensor.matrices * tensor.cols:
+            if READ_BY_ROW.search(tensor.name):
+                return None  # llama-quantize accepts such files too
             raise RowloomError(
                 f"{self.path} has {sums.size} values for {tensor.name}, which needs "
                 f"{tensor.matrices * tensor.cols}; use an importance matrix of this model"
