@@ -1,12 +1,16 @@
 """A replacement for torch.nn.Linear. It needs the `torch` extra, and nothing else in rowloom imports it."""
 
+import ctypes
+import threading
 from collections.abc import Collection
+from ctypes import c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
 
+from rowloom.runtime import abi
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.kernels import Kernels
 from rowloom.runtime.memory import HUGE_PAGE, reserve
@@ -15,6 +19,21 @@ from rowloom.runtime.tensor_types import tensor_type
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 QUANTISED = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "MXFP4")
+# Starts a region on PyTorch's own threads. None in a build without OpenMP.
+PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+class _Work(threading.local):
+    """Memory that all layers share, for each thread that calls them."""
+
+    address = size = 0
+
+    def grow(self, size: int) -> None:
+        self._memory = reserve(size, "activations", "use fewer tokens", huge_pages=size >= HUGE_PAGE)
+        self.address, self.size = self._memory.ctypes.data, size
+
+
+_work = _Work()
 
 
 class Linear(torch.nn.Module):
@@ -27,8 +46,13 @@ class Linear(torch.nn.Module):
         self.kernels = kernels
         self.matrix = kernels.repack(weight, kernels.fastest_layout(weight), room, torch.get_num_threads())
         self.out_features, self.in_features = weight.rows, weight.cols
-        self.register_buffer("packed", torch.from_numpy(self.matrix.data))  # the same bytes, for state_dict
+        # The same bytes, for state_dict. Under this name, those of another layout cannot be loaded.
+        self.register_buffer(self.matrix.format, torch.from_numpy(self.matrix.data))
         self.bias = bias
+        self._weights = ctypes.byref(abi.Weights.of(self.matrix))
+        self._product = ctypes.CFUNCTYPE(
+            c_size_t, c_void_p, c_int32, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_size_t
+        )(("rowloom_openmp_matmul", kernels.library))
 
     @classmethod
     def from_torch(cls, kernels: Kernels, layer: torch.nn.Linear, format: str = "BF16") -> "Linear":
@@ -54,8 +78,20 @@ class Linear(torch.nn.Module):
         return y if x.dtype is torch.float32 else y.to(x.dtype)
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
-        floats = (x if x.dtype is torch.float32 else x.float()).numpy(force=True)
-        return torch.from_numpy(self.kernels.matmul(self.matrix, floats, torch.get_num_threads()))
+        shape, threads = x.shape, torch.get_num_threads()
+        if shape[-1:] != (self.in_features,) or not x.is_cpu or not x.is_floating_point():
+            raise RowloomError(
+                f"{self} takes floats on the CPU shaped [..., {self.in_features}], "
+                f"not {x.dtype} {list(shape)} on {x.device}"
+            )
+        floats = (x if x.dtype is torch.float32 else x.float()).contiguous()
+        if PARALLEL is None:
+            return torch.from_numpy(self.kernels.matmul(self.matrix, floats.detach(), threads))
+        y = floats.new_empty((*shape[:-1], self.out_features))
+        operands = self._weights, floats.data_ptr(), x.numel() // self.in_features, y.data_ptr()
+        while needed := self._product(PARALLEL, threads, *operands, _work.address, _work.size):
+            _work.grow(needed)
+        return y
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {self.matrix.format}"

@@ -1,11 +1,15 @@
 """PyTorch's tensors and layers. These skip without the `torch` extra."""
 
 import copy
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from rowloom.runtime import RowloomError, Tensor
+from rowloom.runtime import Kernels, RowloomError, Tensor
 
 torch = pytest.importorskip("torch")
 from rowloom.runtime.pytorch import Linear, replace_linears  # noqa: E402
@@ -56,6 +60,51 @@ def test_a_layer_matches_pytorch(kernels, format, dtype, shape):
     torch.testing.assert_close(found, expected, atol=0.04, rtol=0)
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 700])
+def test_any_threads_give_the_same_bits(kernels, set_threads, monkeypatch, tokens):
+    layer = Linear.from_torch(kernels, torch.nn.Linear(96, 400, bias=False), "Q8_0")
+    x = torch.randn(96, tokens).T
+    expected = torch.from_numpy(kernels.matmul(layer.matrix, x))
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        assert torch.equal(layer(x), expected)
+    with ThreadPoolExecutor(3) as pool:
+        assert all(torch.equal(y, expected) for y in pool.map(layer, [x] * 6))
+    monkeypatch.setattr("rowloom.runtime.pytorch.PARALLEL", None)
+    assert torch.equal(layer(x), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch may lack OpenMP here")
+def test_a_layer_runs_on_pytorchs_threads(native_build, set_threads):
+    layer = Linear(Kernels.load(native_build), IDENTITY)
+    set_threads(3)
+    before = set(threading.enumerate())
+    assert torch.equal(layer(torch.eye(32)), torch.eye(32))
+    assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize(
+    "x", [torch.ones(2, 16), torch.ones(()), torch.ones(32, device="meta"), torch.ones(32, dtype=torch.int32)]
+)
+def test_a_layer_refuses_other_inputs(kernels, x):
+    with pytest.raises(RowloomError, match=r"takes floats on the CPU shaped \[..., 32\]"):
+        Linear(kernels, IDENTITY)(x)
+
+
+def test_two_copies_of_the_library_run_beside_pytorch(kernels, native_build, tmp_path):
+    second = Kernels.load(shutil.copytree(native_build, tmp_path / "copy"))
+    stock, x = torch.nn.Linear(64, 64), torch.randn(9, 64)
+    layers = Linear.from_torch(kernels, stock), stock, Linear.from_torch(second, stock)
+    assert_close(torch.nn.Sequential(*layers)(x), stock(stock(stock(x))))
+
+
 def test_gradients_pass_through(kernels):
     layer, x = torch.nn.Linear(64, 32), torch.randn(5, 64, requires_grad=True)
     found, expected = (
@@ -70,6 +119,12 @@ def test_the_state_holds_the_weights(kernels):
     second.load_state_dict(first.state_dict())
     x = torch.randn(64)
     assert torch.equal(first(x), second(x))
+
+
+def test_the_state_of_another_format_of_the_same_size_is_refused(kernels):
+    first, second = (Linear.from_torch(kernels, torch.nn.Linear(64, 32), name) for name in ("F16", "BF16"))
+    with pytest.raises(RuntimeError, match="Missing key"):
+        second.load_state_dict(first.state_dict())
 
 
 def test_layers_that_do_not_suit_are_left(kernels):

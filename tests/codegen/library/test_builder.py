@@ -179,7 +179,9 @@ def test_running_on_the_wrong_cpu_is_one_line(target, reason, tmp_path):
     build(target, "F32")
     qemu = emulator("x86_64", "Nehalem") if target == "avx2" else []
     python = [sys.executable, "-c", "from rowloom.codegen.cli import main; main()"]
-    (line,) = run(*qemu, *python, "run", "-m", model, "-p", "a", "--target", target, status=1).splitlines()
+    command = [*qemu, *python, "run", "-m", model, "-p", "a", "--target", target]
+    # NumPy's BLAS obeys this variable even on a CPU that cannot.
+    (line,) = run(*command, status=1, OPENBLAS_CORETYPE="Nehalem").splitlines()
     assert reason in line and "--target native" in line
 
 
