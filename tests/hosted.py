@@ -13,7 +13,7 @@ from tiny_gguf import write_gguf
 from tiny_models import describe
 from tiny_text import CHATML, vocabulary
 
-TEXT = topics["execmodel"] + topics["objects"]
+TEXT = topics["execmodel"] + topics["objects"] + topics["naming"] + topics["calls"]
 CLOSE = 2e-3  # another rounding of the activations diverges by up to half of this
 
 
@@ -62,10 +62,10 @@ def adapter_line(output):
     return line
 
 
-def perplexity_command(program, model, folder, context=64):
-    """Of 256 tokens. llama-perplexity prints no divergence for much fewer."""
+def perplexity_command(program, model, folder, context=64, tokens=256):
+    """llama-perplexity prints no divergence for much fewer tokens."""
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
-    sizes = ["-c", context, "-b", context, "--chunks", 256 // context]
+    sizes = ["-c", context, "-b", context, "--chunks", tokens // context]
     return [program, "-m", model, "-f", folder / "text.txt", *sizes, "-t", 2]
 
 

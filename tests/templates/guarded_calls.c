@@ -116,6 +116,26 @@ static void check_far_rows(int32_t type, int64_t cols, int64_t tokens) {
     release();
 }
 
+/* A dense matrix of over 4 GiB, and tokens spread as far. Only the last of many threads runs, on the last rows. */
+static void check_huge(int32_t type, int64_t cols, int64_t tokens) {
+    enum { LAST = 16, SHARES = 1 << 30 };
+    size_t row = rowloom_row_size(type, cols), far = (size_t)9 << 29, apart = far / (tokens - 1) / 4 * 4, x_row = cols * sizeof(float);
+    size_t scratch_size = rowloom_scratch_size(type, cols, tokens);
+    int64_t rows = far / row / 768 * 768; /* a multiple of every tile */
+    char *data = guarded(rows * row), *scratch = guarded(scratch_size);
+    rowloom_weights huge = {type, data, rows, cols}, last = {type, fill(data + (rows - LAST) * row, LAST * row), LAST, cols};
+    float *x = floats(tokens * cols), *expected = floats(tokens * LAST), *two = floats(2 * cols);
+    char *far_x = guarded((tokens - 1) * apart + x_row), *far_y = guarded((tokens - 1) * apart + rows * sizeof(float));
+    for (int64_t i = 0; i < tokens; i++) memcpy(far_x + i * apart, x + i * cols, x_row);
+    OK(rowloom_matmul(&last, x, x_row, tokens, expected, LAST * sizeof(float), scratch, scratch_size, 0, 1));
+    OK(rowloom_matmul(&huge, (float *)far_x, apart, tokens, (float *)far_y, apart, scratch, scratch_size, SHARES - 1, SHARES));
+    for (int64_t i = 0; i < tokens; i++) EXPECT(((float *)(far_y + i * apart))[rows - 1] == expected[(i + 1) * LAST - 1]);
+    OK(rowloom_get_rows(&huge, &(int32_t){rows - 1}, 1, two, 0, 0, 1));
+    OK(rowloom_get_rows(&last, &(int32_t){LAST - 1}, 1, two + cols, 0, 0, 1));
+    EXPECT(!memcmp(two, two + cols, x_row));
+    release();
+}
+
 static void check_vectors(int64_t n) {
     float *x = floats(n), *weight = floats(n), *y = floats(n), *result = floats(1);
     uint16_t *halves = guarded(n * sizeof(uint16_t));
@@ -146,6 +166,7 @@ int main(int count, char **arguments) {
             check_shape(type, group * 3, cols, 7);
             check_shape(type, group * (group > 1 ? 5 : 21), cols, 35);
             check_far_rows(type, cols, side ? 1 : 35);
+            check_huge(type, cols, side ? 2 : 7);
         }
     }
     puts("done");

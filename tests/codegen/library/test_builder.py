@@ -13,7 +13,9 @@ import pytest
 from remote_library import compile_program, emulator
 from rowloom.codegen import build
 from rowloom.codegen.home import cache_dir
+from rowloom.codegen.library.cpu import Cpu
 from rowloom.codegen.library.machine import host_platform
+from rowloom.schedules.targets import TARGETS
 from tiny_models import write_talking_model
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -39,8 +41,9 @@ def symbols(path, *options):
 
 
 def cross_build(platform):
+    """The same on any machine."""
     adapters = ["llama.cpp", "ik_llama.cpp"] if "linux" in platform else []
-    return build(PLATFORMS[platform], "Q8_0", platform=platform, static=True, adapters=adapters)
+    return build(PLATFORMS[platform], "Q8_0", platform=platform, static=True, adapters=adapters, tuning=False)
 
 
 @pytest.fixture
@@ -122,9 +125,12 @@ def test_no_file_names_a_folder_of_this_machine(platform):
 
 
 @pytest.mark.parametrize("platform", ["linux-x86_64", "macos-arm64"])
-def test_another_cache_gives_the_same_bytes(platform, tmp_path, monkeypatch):
+def test_another_cache_and_cpu_give_the_same_bytes(platform, tmp_path, monkeypatch):
     first, units = cross_build(platform), cache_dir() / "units"
     monkeypatch.setenv("ROWLOOM_HOME", str(tmp_path))
+    other = Cpu("another", TARGETS["avx2"].features, (16 << 10, 128 << 10, 0))
+    for module in ("library.machine", "tuning.store"):
+        monkeypatch.setattr(f"rowloom.codegen.{module}.this_cpu", lambda: other)
     if platform == "macos-arm64":  # generating the kernels again once is enough
         cache_dir().mkdir()
         (cache_dir() / "units").symlink_to(units)

@@ -1,6 +1,7 @@
 """The llama.cpp adapter, inside the programs and libraries of $LLAMA_CPP_BIN."""
 
 import http.client
+import importlib.util
 import json
 import os
 import re
@@ -18,7 +19,6 @@ from outside import outside
 from remote_library import emulator
 from rowloom.codegen import build
 from rowloom.codegen.model_source import resolve_model
-from rowloom.runtime import RowloomError
 
 GRAPHS = Path(__file__).with_name("ggml_graphs.py")
 PEAK_MEMORY = (
@@ -49,19 +49,36 @@ def model(tmp_path):
 @pytest.fixture(scope="module")
 def smol():
     program("llama-perplexity")
-    try:
-        return resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
-    except RowloomError as error:
-        pytest.skip(f"needs SmolLM2: {error}")
+    return resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
 
 
 def test_perplexity_of_a_real_model_is_within_a_percent(adapter, smol, tmp_path):
-    command = [*perplexity_command(program("llama-perplexity"), smol, tmp_path, context=256), "--no-warmup"]
+    # On a few hundred tokens, another rounding of the activations can move it by a percent.
+    command = [*perplexity_command(program("llama-perplexity"), smol, tmp_path, 256, 3072), "--no-warmup"]
     outputs = run(command), run(command, LD_PRELOAD=adapter)
     stock, adapted = (float(re.search(r"PPL = ([\d.]+)", output)[1]) for output in outputs)
     assert "took 211 matrices (q8_0)" in adapter_line(outputs[1])
     assert adapted == pytest.approx(stock, rel=0.01)
     assert adapted != stock
+
+
+def test_llama_cli_answers(adapter, smol):
+    options = ["-p", "What is the capital of France?", "--single-turn", "-n", 12, "--temp", 0, "-t", 2]
+    output = run([program("llama-cli"), "-m", smol, "-c", 256, *options], LD_PRELOAD=adapter)
+    assert "took 211 matrices" in adapter_line(output) and "Paris" in output
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="needs llama-cpp-python")
+@pytest.mark.parametrize("preloaded", [True, False])
+def test_llama_cpp_python_answers(adapter, smol, preloaded):
+    script = (
+        "import ctypes, sys, llama_cpp; sys.argv[2:] and ctypes.CDLL(sys.argv[2]);"
+        "model = llama_cpp.Llama(sys.argv[1], n_threads=2, n_threads_batch=2, verbose=False);"
+        "print(model('The capital of France is', max_tokens=4, temperature=0))"
+    )
+    command = [sys.executable, "-c", script, smol]
+    output = run(command, LD_PRELOAD=adapter) if preloaded else run([*command, adapter])
+    assert "took 211 matrices" in adapter_line(output) and "Paris" in output
 
 
 def test_copied_weights_are_released(adapter, smol):
@@ -78,7 +95,7 @@ def test_copied_weights_are_released(adapter, smol):
     [
         ("llama", [], "took 15 matrices (q8_0)"),
         ("llama", ["-ub", 1], "took 15 matrices"),
-        ("llama", ["--no-repack", "-dev", "none", "-ub", 8], "without repacking (q8_0)"),
+        ("llama", ["--no-repack", "-ub", 8], "without repacking (q8_0)"),
         ("qwen3moe", ["-t", 3], "took 15 matrices"),
         ("qwen3moe", ["-ub", 1], "took 15 matrices"),
     ],
