@@ -56,9 +56,8 @@ def main() -> None:
             f"{statistics.median(v):7.1f} ({min(v):.0f} to {max(v):.0f})" for v in values.values()
         )
         ratio = statistics.median(values[sides[1]]) / statistics.median(values[sides[0]])
-        print(
-            f"{options.host} {options.model.stem:<12} {name:<8} stock {stock:<23} adapted {adapted:<23} {ratio:.2f}x"
-        )
+        label = f"{options.host} {options.model.stem:<12} {name:<8}"
+        print(f"{label} stock {stock:<23} adapted {adapted:<23} {ratio:.2f}x")
 
 
 if __name__ == "__main__":

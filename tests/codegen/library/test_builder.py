@@ -68,9 +68,14 @@ def test_the_example_with_pkg_config(moved, kernels, tmp_path):
     assert run(tmp_path / "matmul") == f"{kernels.target}: {ANSWER}"
 
 
-def test_the_example_with_cmake(moved, tmp_path):
-    run("cmake", "-S", EXAMPLES, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={moved}")
+@pytest.mark.parametrize("library", ["rowloom::rowloom", "rowloom::static"])
+def test_the_example_with_cmake(moved, tmp_path, library):
+    project = shutil.copytree(EXAMPLES, tmp_path / "project") / "CMakeLists.txt"
+    project.write_text(project.read_text().replace("rowloom::rowloom", library))
+    run("cmake", "-S", project.parent, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={moved}")
     run("cmake", "--build", tmp_path / "build")
+    if library == "rowloom::static":
+        shutil.rmtree(moved)
     assert run(tmp_path / "build" / "matmul").endswith(ANSWER)
 
 
