@@ -74,7 +74,9 @@ def quantized_tensors(steps: Sequence[Step], importance: dict[str, Floats]) -> l
             )
     rounded = {step.tensor.name: step.type for step in steps if tensors[step.tensor.name].type != step.type}
     if rounded:
-        quantizers = Quantizers((tensors[name].type, kind) for name, kind in rounded.items())
+        quantizers = Quantizers(
+            (tensors[name].type.name, kind.name, name in importance) for name, kind in rounded.items()
+        )
         for name, kind in rounded.items():
             tensors[name] = quantizers.quantized(tensors[name], kind, importance.get(name))
     return list(tensors.values())

@@ -10,13 +10,14 @@ from rowloom.codegen.library.machine import find_targets, host_platform
 from rowloom.codegen.library.units import Unit, compile_units, digest
 from rowloom.codegen.progress import bar
 
-Pair = tuple[str, str]  # the names of a float type and of the type that it becomes
+# The names of a float type and of the type that it becomes, and whether an importance matrix guides it.
+Job = tuple[str, str, bool]
 
 
-def load_quantizers(pairs: Iterable[Pair], target: str) -> dict[Pair, Callable[..., None]]:
+def load_quantizers(jobs: Iterable[Job], target: str) -> dict[Job, Callable[..., None]]:
     """The C functions of `rowloom.schedules.quantizers.kernel`."""
     name, platform = find_targets(target)[0].name, host_platform()
-    units = {pair: Unit(name, platform, "quantizers.kernel:quantizer", pair) for pair in sorted(set(pairs))}
+    units = {job: Unit(name, platform, "quantizers.kernel:quantizer", job) for job in sorted(set(jobs))}
     path = (
         cache_dir() / "quantizers" / (digest(*(unit.stem.name for unit in units.values())) + platform.suffix)
     )
@@ -24,7 +25,7 @@ def load_quantizers(pairs: Iterable[Pair], target: str) -> dict[Pair, Callable[.
         _build(list(units.values()), path)
     library = ctypes.CDLL(str(path))
     prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_int32] * 2)
-    return {pair: prototype((unit.symbol("quantize"), library)) for pair, unit in units.items()}
+    return {job: prototype((unit.symbol("quantize"), library)) for job, unit in units.items()}
 
 
 def _build(units: Sequence[Unit], path: Path) -> None:

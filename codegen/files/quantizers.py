@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from rowloom.codegen.files.imatrix import Floats
-from rowloom.codegen.files.quantizer_library import load_quantizers
+from rowloom.codegen.files.quantizer_library import Job, load_quantizers
 from rowloom.codegen.files.stream import FLOATS, Bytes, TensorStream
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.tensor_types import TensorType
@@ -20,10 +20,10 @@ INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 
 
 class Quantizers:
-    """Kernels for some pairs of a float type and the type that it becomes."""
+    """Kernels for some jobs. Any thread may read the streams that they make."""
 
-    def __init__(self, pairs: Iterable[tuple[TensorType, TensorType]], target: str = "native") -> None:
-        self._kernels = load_quantizers(((source.name, kind.name) for source, kind in pairs), target)
+    def __init__(self, jobs: Iterable[Job], target: str = "native") -> None:
+        self._kernels = load_quantizers(jobs, target)
         self._scratch = threading.local()
 
     def quantized(
@@ -32,7 +32,10 @@ class Quantizers:
         """`importance` is [experts, columns]."""
         if tensor.cols > MAX_COLUMNS:
             raise RowloomError(f"{tensor.name} has {tensor.cols} columns, over the limit of {MAX_COLUMNS}")
-        format, kernel = FORMATS[kind.name], self._kernels[tensor.type.name, kind.name]
+        format, kernel = (
+            FORMATS[kind.name],
+            self._kernels[tensor.type.name, kind.name, importance is not None],
+        )
         # Plain floats have no blocks, so rows of any length can be cut anew into rows that fit.
         cols = format.columns if kind.name in FLOATS else tensor.cols
         blocks, tile_bytes = cols // format.columns, TILE_ROWS * tensor.type.row_bytes(cols)

@@ -22,14 +22,15 @@ PARAMETERS = (
 )
 
 
-def quantizer(target: Target, source: Format, format: Format) -> Kernel:
+def quantizer(target: Target, source: Format, format: Format, guided: bool) -> Kernel:
     """`x` is `tiles` * TILE_ROWS rows of `blocks` blocks, and `importance` has a value for each column.
 
     `words` is scratch. `failed` is set if a weight is not finite, or too large for the format.
+    `guided` widens the search, for an `importance` that is not all ones.
     """
     fields = packed_fields(format)
     words = [word for field in fields for word in field.words]
-    stages = [_encode(source, format, words, target), _check(len(words))]
+    stages = [_encode(source, format, words, target, guided), _check(len(words))]
     first = 0
     for field in fields:
         stages.append(_place(format, field, first, len(words)))
@@ -57,7 +58,7 @@ def _rounded_floats(x: Any, format: Format, primitives: Portable) -> dict[str, A
     return {"v": v, "overflow": overflow}
 
 
-def _encode(source: Format, format: Format, words: list[list[Part]], target: Target) -> Stage:
+def _encode(source: Format, format: Format, words: list[list[Part]], target: Target, guided: bool) -> Stage:
     """Each row's words for each block, with one more that tells of overflow."""
     tiles, blocks, columns = te.var("tiles"), te.var("blocks"), format.columns
     kind, primitives = source.locate("v", 0).kind, target.primitives
@@ -74,7 +75,7 @@ def _encode(source: Format, format: Format, words: list[list[Part]], target: Tar
     stored = (
         _rounded_floats(tile, format, primitives)
         if is_float
-        else quantities(tile, importance, format, primitives)
+        else quantities(tile, importance, format, primitives, guided)
     )
 
     def word(at: Any, index: Expr) -> Expr:

@@ -18,6 +18,8 @@ EXPONENT_BITS = 0x7F800000
 # How far past the outermost level to aim, in steps: the most useful first, by squared error on real weights.
 # The first 8 come within 0.2% of a 38-point scan at 4 bits, and all 12 beat it by 1% at 6 bits.
 OFFSETS = (0.0, -0.9, 0.35, -0.3, -1.9, -1.15, 0.6, 0.15, -2.9, -2.2, -0.7, -3.9)
+# These clip the largest weight, which pays only if it may be unimportant. Then Q4_0's KL divergence falls 8%.
+CLIPPING_OFFSETS = (0.9, 1.3, 1.8, 2.4)
 
 
 class Levels:
@@ -42,14 +44,17 @@ class Levels:
             return self.nearest(x).astype("int32") - self.by_code[0]
         return _pick(x, self.values, self.by_code.index)
 
-    def candidates(self) -> list[float]:
+    def candidates(self, guided: bool) -> list[float]:
         """The levels, and points between them, at which to try putting a run's largest weight."""
         low, high = self.values[0], self.values[-1]
+        clipping = CLIPPING_OFFSETS if guided else ()
         if self.evenly_spaced:
             count = 4 if low == -high else 8 if len(self.values) <= 16 else 12  # 8 bits gain little
-            return [low - offset for offset in OFFSETS[:count]]
+            return [low - offset for offset in OFFSETS[:count] + clipping]
         ends = ((low, self.values[1]), (high, self.values[-2]))
-        return [end + (end - neighbour) * offset for end, neighbour in ends for offset in OFFSETS[:4]]
+        return [
+            end + (end - neighbour) * offset for end, neighbour in ends for offset in OFFSETS[:4] + clipping
+        ]
 
 
 def per_block(like: Any, inner: tuple[int, ...], name: str, formula: Callable[..., Expr]) -> Any:
@@ -62,11 +67,11 @@ def per_block(like: Any, inner: tuple[int, ...], name: str, formula: Callable[..
     return te.compute((*like.shape[:2], *inner, like.shape[-1]), element, name)
 
 
-def quantities(x: Any, importance: Any, format: Format, primitives: Portable) -> dict[str, Any]:
+def quantities(x: Any, importance: Any, format: Format, primitives: Portable, guided: bool) -> dict[str, Any]:
     """The stored bits of each of the format's quantities, by the columns that it serves, and `overflow`."""
     levels, run = Levels(format), format.scale_run if "s" in format.places else format.columns
     runs, is_power_of_two = format.columns // run, format.locate("d", 0).kind == "e8"
-    ideal = _best_scales(x, importance, levels, run, is_power_of_two)
+    ideal = _best_scales(x, importance, levels, run, is_power_of_two, guided)
     # With several runs, each has a signed byte `s` that multiplies the block's scale.
     largest = _signed_peak(ideal, runs, "largest") if runs > 1 else ideal
 
@@ -135,10 +140,12 @@ def _signed_peak(x: Any, run: int, name: str) -> Any:
     return per_block(x, (runs,), name, lambda at, h: view_as("float32", rotated(at(key, h), 31)))
 
 
-def _best_scales(x: Any, importance: Any, levels: Levels, run: int, is_power_of_two: bool) -> Any:
+def _best_scales(
+    x: Any, importance: Any, levels: Levels, run: int, is_power_of_two: bool, guided: bool
+) -> Any:
     """Round each run at several scales, refit each by weighted least squares, and keep the least error."""
     runs, peak = int(x.shape[2]) // run, _signed_peak(x, run, "peak")
-    candidates = [8.0, 4.0] if is_power_of_two else levels.candidates()
+    candidates = [8.0, 4.0] if is_power_of_two else levels.candidates(guided)
     count = len(candidates)
 
     def unit_of(at: Any, h: Expr) -> Expr:

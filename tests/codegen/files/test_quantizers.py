@@ -11,7 +11,7 @@ from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.tensor import Tensor
 from rowloom.runtime.tensor_types import tensor_type
 
-F32 = tensor_type("F32")
+GUIDED = ["Q4_0", "IQ4_NL", "Q6_K"]
 QUANTIZED = [name for name in TENSOR_TYPES if name not in (*FLOATS, "BF16_R16")]
 WEIGHTS = np.random.default_rng(0).standard_t(5, (48, 512)).astype(np.float32)
 
@@ -19,7 +19,7 @@ WEIGHTS = np.random.default_rng(0).standard_t(5, (48, 512)).astype(np.float32)
 @pytest.fixture(scope="module")
 def quantizers():
     pairs = [*(("F32", name) for name in TENSOR_TYPES), ("F16", "Q4_0"), ("BF16", "Q4_0"), ("F16", "BF16")]
-    return Quantizers((tensor_type(source), tensor_type(kind)) for source, kind in pairs)
+    return Quantizers([*((*pair, False) for pair in pairs), *(("F32", name, True) for name in GUIDED)])
 
 
 def encode(quantizers, values, name, source="F32", importance=None):
@@ -100,14 +100,22 @@ def test_floats_round_to_nearest_even(quantizers, source, name):
     assert encode(quantizers, values, name, source).data.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "IQ4_NL", "Q6_K"])
+@pytest.mark.parametrize("name", GUIDED)
 def test_important_columns_get_less_error(quantizers, name):
     importance = np.where(np.arange(512) % 16 == 3, 1, 1e-3).astype(np.float32)[None]
     plain, guided = (by_gguf(encode(quantizers, WEIGHTS, name, importance=i)) for i in (None, importance))
     assert error(guided[:, 3::16], WEIGHTS[:, 3::16]) < 0.8 * error(plain[:, 3::16], WEIGHTS[:, 3::16])
 
 
+def test_an_unimportant_outlier_is_clipped_to_fit_the_other_weights(quantizers):
+    values = np.random.default_rng(0).integers(-8, 8, (16, 32)).astype(np.float32)
+    values[:, 0] = -10.4
+    importance = np.where(np.arange(32) == 0, 1e-9, 1).astype(np.float32)[None]
+    decoded = by_gguf(encode(quantizers, values, "Q4_0", importance=importance))
+    np.testing.assert_allclose(decoded, values.clip(-8), atol=0.01)
+
+
 def test_the_generic_target_agrees(quantizers):
-    generic = Quantizers([(F32, tensor_type("Q5_0"))], "generic")
+    generic = Quantizers([("F32", "Q5_0", False)], "generic")
     ours, theirs = (by_gguf(encode(each, WEIGHTS, "Q5_0")) for each in (quantizers, generic))
     assert error(theirs) == pytest.approx(error(ours), rel=1e-3)
