@@ -50,7 +50,7 @@ class Network:
     """What config.json says of a model. Making one refuses whatever the GGUF file could not express."""
 
     def __init__(self, config: Settings) -> None:
-        model_type = str(config.get("model_type"))
+        model_type = config.text("model_type")
         if model_type not in FAMILIES:
             raise RowloomError(
                 f"convert does not know the model type {model_type!r} of {config.origin}; it reads "
@@ -114,7 +114,7 @@ class Network:
         for layer in range(self.config.count("num_hidden_layers")):
             tensors += self._layer(unused, f"model.layers.{layer}", f"blk.{layer}")
         tensors.append(_take(unused, "model.norm.weight", "output_norm.weight", (self.width,)))
-        if "lm_head.weight" in unused or not self.config.get("tie_word_embeddings"):
+        if "lm_head.weight" in unused or not self.config.flag("tie_word_embeddings", False):
             tensors.append(_take(unused, "lm_head.weight", "output.weight", table))
         if unused:
             raise RowloomError(

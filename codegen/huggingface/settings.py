@@ -52,6 +52,18 @@ class Settings:
             raise self._invalid(key, "a positive number")
         return float(value)
 
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if type(value) is not bool:
+            raise self._invalid(key, "true or false")
+        return value
+
+    def text(self, key: str) -> str:
+        value = self.get(key)
+        if type(value) is not str:
+            raise self._invalid(key, "a string")
+        return value
+
     def require(self, implemented: dict[str, Any]) -> None:
         """Refuse a setting that differs from the only value that the converted model can express."""
         for key, value in implemented.items():

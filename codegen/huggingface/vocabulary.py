@@ -48,9 +48,15 @@ def _convert(folder: Path, config: Settings, size: int) -> Metadata:
             _sentencepiece_tokens(sentencepiece) if sentencepiece.exists() else _ranked_tokens(model, merges)
         )
     _add_tokens(tokens, folder, tokenizer, options)
-    if any(token.type == TokenType.NORMAL and not 0 <= index < size for index, token in tokens.items()):
+    for index, token in tokens.items():
+        if type(index) is not int or index < 0:
+            raise RowloomError(
+                f"the tokenizer in {folder} gives {token.text!r:.80} the id {index!r:.80}; download it again"
+            )
+    needed = 1 + max((index for index, token in tokens.items() if token.type == TokenType.NORMAL), default=0)
+    if needed > size:
         raise RowloomError(
-            f"the tokenizer in {folder} has {len(tokens)} tokens and the model only {size}; "
+            f"the tokenizer in {folder} has {needed} tokens and the model only {size}; "
             "use the tokenizer that came with the weights"
         )
     table = [tokens.get(index) or Token(f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
@@ -65,7 +71,7 @@ def _convert(folder: Path, config: Settings, size: int) -> Metadata:
         keys["merges"] = merges
     else:
         keys["scores"] = np.array([token.score for token in table], np.float32)
-        keys["add_space_prefix"] = np.bool_(options.get("add_prefix_space", _adds_space(tokenizer)))
+        keys["add_space_prefix"] = np.bool_(options.flag("add_prefix_space", _adds_space(tokenizer)))
     keys |= _special_tokens(table, config, tokenizer, options)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(folder, options)
 
@@ -133,11 +139,16 @@ def _special_tokens(table: list[Token], config: Settings, tokenizer: Settings, o
         index = indices.get(text, numbered[0] if isinstance(numbered, list) else numbered)
         if index is not None and index in range(len(table)):
             keys[f"{key}_token_id"] = np.uint32(index)
+        elif role == "eos" and text:  # no answer would ever end
+            raise RowloomError(
+                f"{options.origin} has the eos_token {text!r:.80}, which the vocabulary lacks; "
+                "use the files that came with the weights"
+            )
     templates = [step["single"] for step in tokenizer.steps("post_processor") if "single" in step]
     for role, end in (("bos", 0), ("eos", -1)):
         templated = any("SpecialToken" in template[end] for template in templates)
         default = templated if tokenizer.values else role == "bos"
-        keys[f"add_{role}_token"] = np.bool_(options.get(f"add_{role}_token", default))
+        keys[f"add_{role}_token"] = np.bool_(options.flag(f"add_{role}_token", default))
     return keys
 
 

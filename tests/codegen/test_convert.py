@@ -114,6 +114,7 @@ def test_reads_rope_parameters_and_a_config_saved_by_notepad(folder):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast"),
         ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": None}, "has no model_type"),
         ({"hidden_size": "64"}, "hidden_size.*positive integer"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..* no place"),
         ({"num_hidden_layers": 10**9}, r"lack model\.layers\.2"),
@@ -127,6 +128,21 @@ def test_refuses_by_name(folder, changes, cause):
     with pytest.raises(RowloomError, match=cause):
         converted(folder)
     assert list(folder.parent.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(
+    "name, changes, cause",
+    [
+        ("tokenizer_config.json", {"add_bos_token": "false"}, "add_bos_token.* true or false"),
+        ("tokenizer_config.json", {"eos_token": "</s >"}, "eos_token '</s >'"),
+        ("tokenizer.json", {"model": {"vocab": {"a": "0"}}}, "'a' the id '0'"),
+        ("tokenizer.json", {"model": {"vocab": {"a": 499}}}, "500 tokens and the model only 288"),
+    ],
+)
+def test_refuses_a_tokenizer_setting_that_it_would_misread(folder, name, changes, cause):
+    edit(folder / name, **changes)
+    with pytest.raises(RowloomError, match=cause):
+        converted(folder)
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
