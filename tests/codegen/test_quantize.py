@@ -78,10 +78,11 @@ def test_neither_a_dry_run_nor_force_touches_the_input(tmp_path, source):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_ik_runs_what_we_write_and_repacks_as_we_do(tmp_path, family):
+def test_ik_runs_what_we_write_and_repacks_as_we_do(tmp_path, monkeypatch, family):
     their_quantize, their_perplexity = (
         outside("IK_LLAMA_BIN", f"llama-{x}") for x in ("quantize", "perplexity")
     )
+    monkeypatch.chdir(tmp_path)  # ik's programs leave a log there
     floats, plain, ours, theirs, text = (tmp_path / name for name in "abcde")
     convert(save_model(tmp_path / "model", *make_model(family, head_dim=64)), floats)
     quantize(floats, plain, "Q6_0")
