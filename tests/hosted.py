@@ -47,6 +47,7 @@ def write_lora(path):
 
 def run(command, **variables):
     """What a program prints, on both streams."""
+    variables["OMP_WAIT_POLICY"] = "passive"  # spinning threads crawl beside other tests
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log behind
@@ -62,21 +63,27 @@ def adapter_line(output):
     return line
 
 
-def perplexity_command(program, model, folder, context=64, tokens=256):
-    """llama-perplexity prints no divergence for much fewer tokens."""
-    (folder / "text.txt").write_text(TEXT, encoding="utf-8")
-    sizes = ["-c", context, "-b", context, "--chunks", tokens // context]
-    return [program, "-m", model, "-f", folder / "text.txt", *sizes, "-t", 2]
+def predictions(program, model, folder, options=(), context=64, tokens=256, **variables):
+    """The tokens that llama-perplexity scores, the log-probabilities before each, and its output.
+
+    They come from the file that it saves, as it can exit before its last lines are printed.
+    """
+    text, saved, chunks = folder / "text.txt", folder / "logits", tokens // context
+    text.write_text(TEXT, encoding="utf-8")
+    sizes = ["-c", context, "-b", context, "--chunks", chunks, "-t", 2]
+    command = [program, "-m", model, "-f", text, *sizes, "--kl-divergence-base", saved, *options]
+    output = run(command, **variables)
+    with saved.open("rb") as file:
+        _, size, _ = np.fromfile(file, "i4", 3, offset=8)
+        scored = np.fromfile(file, "i4", tokens).reshape(chunks, context)[:, context // 2 + 1 :].ravel()
+        rows = np.fromfile(file, [("scale", "f4"), ("lowest", "f4"), ("codes", "u2", size + size % 2)])
+    saved.unlink()
+    assert len(rows) == len(scored)
+    return scored, rows["codes"][:, :size] * rows["scale"][:, None] + rows["lowest"][:, None], output
 
 
 def divergence(program, model, adapter, folder, options=(), only_adapted=()):
-    """llama-perplexity's mean KL divergence with the adapter from without, and the adapter's line."""
-    command = [
-        *perplexity_command(program, model, folder),
-        "--kl-divergence-base",
-        folder / "stock",
-        *options,
-    ]
-    run(command)
-    output = run([*command, "--kl-divergence", *only_adapted], LD_PRELOAD=adapter)
-    return float(re.search(r"Mean +KLD: +(\S+)", output)[1]), adapter_line(output)
+    """The mean KL divergence with the adapter from without, and the adapter's line."""
+    _, stock, _ = predictions(program, model, folder, options)
+    _, adapted, output = predictions(program, model, folder, [*options, *only_adapted], LD_PRELOAD=adapter)
+    return abs((np.exp(stock) * (stock - adapted)).sum(1).mean()), adapter_line(output)

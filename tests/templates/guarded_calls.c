@@ -166,7 +166,7 @@ int main(int count, char **arguments) {
             check_shape(type, group * 3, cols, 7);
             check_shape(type, group * (group > 1 ? 5 : 21), cols, 35);
             check_far_rows(type, cols, side ? 1 : 35);
-            check_huge(type, cols, side ? 2 : 7);
+            check_huge(type, 1024, side ? 2 : 7);
         }
     }
     puts("done");

@@ -4,7 +4,6 @@ import http.client
 import importlib.util
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -12,9 +11,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from hosted import CLOSE, adapter_line, divergence, perplexity_command, run, write_lora, write_quantised_model
+from hosted import CLOSE, adapter_line, divergence, predictions, run, write_lora, write_quantised_model
 from outside import outside
 from remote_library import emulator
 from rowloom.codegen import build
@@ -53,11 +53,16 @@ def smol():
 
 
 def test_perplexity_of_a_real_model_is_within_a_percent(adapter, smol, tmp_path):
-    # On a few hundred tokens, another rounding of the activations can move it by a percent.
-    command = [*perplexity_command(program("llama-perplexity"), smol, tmp_path, 256, 3072), "--no-warmup"]
-    outputs = run(command), run(command, LD_PRELOAD=adapter)
-    stock, adapted = (float(re.search(r"PPL = ([\d.]+)", output)[1]) for output in outputs)
-    assert "took 211 matrices (q8_0)" in adapter_line(outputs[1])
+    def perplexity(**variables):
+        # On a few hundred tokens, another rounding of the activations can move it by a percent.
+        scored, logs, output = predictions(
+            program("llama-perplexity"), smol, tmp_path, ["--no-warmup"], 256, 3072, **variables
+        )
+        return np.exp(-logs[np.arange(len(scored)), scored].mean()), output
+
+    (stock, _), (adapted, output) = perplexity(), perplexity(LD_PRELOAD=adapter)
+    assert "took 211 matrices (q8_0)" in adapter_line(output)
+    assert 5 < stock < 30
     assert adapted == pytest.approx(stock, rel=0.01)
     assert adapted != stock
 
