@@ -32,7 +32,7 @@ class Rig:
         self.load, self.reference = cache(self._load), cache(Kernels.load)
         self.inputs, self.matrices = lru_cache(16)(self._inputs), lru_cache(6)(self._matrices)
         self.workspace, self.turn = self._empty(1), 0
-        self.cold_bytes = min(max(3 * cache_bytes, 64 << 20), 1 << 30)
+        self.cold_bytes = min(max(8 * cache_bytes, 64 << 20), 1 << 30)
         self.repeats: dict[Job, int] = {}
 
     def loads(self, library: Path) -> bool:

@@ -155,13 +155,13 @@ ONE = {"f16": 0x3C00, "bf16": 0x3F80, "f32": 0x3F800000, "e8": 128}
 
 @pytest.mark.parametrize("tokens", [2, 19])
 def test_extremes_do_not_saturate(library, format, tokens):
-    x = np.resize([3000.0, -3000.0], (tokens, 1)).repeat(256, axis=1)
+    x = np.resize([3008.0, -3008.0], (tokens, 1)).repeat(256, axis=1)
     for byte in (0x00, 0x7F, 0x80, 0xFF):
         w = uniform_weights(library, format, byte, ONE)
         values = w.dequantize().astype(np.float64)
         # Saturation would cost far more than the rounding of weights to bytes that many tokens allow.
         slack = np.abs(values).max() * (0.07 if tokens > 8 else 1e-5)
-        assert np.abs(w.matmul(x) - x @ values.T).max() <= 256 * 3000 * slack + 1e-3
+        assert np.abs(w.matmul(x) - x @ values.T).max() <= 256 * 3008 * slack + 1e-3
 
 
 @pytest.mark.parametrize("tokens", [2, 19])
