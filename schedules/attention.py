@@ -133,7 +133,7 @@ def _product(
 
     turn = sch.get(step).loop_var
     position = (sch.get(strip).loop_var * steps + turn) * vectors + first * steps
-    function = prefetching(sch.mod["main"], turn, position, max(1, vectors * lanes * 4 // CACHE_LINE))
+    function = prefetching(target, sch.mod["main"], turn, position, max(1, vectors * lanes * 4 // CACHE_LINE))
     return Stage(function, views, only_for_these_rows)
 
 

@@ -52,6 +52,6 @@ def read_kernel(target: Target, streams: int, lines: int) -> Kernel:
     separate_start(sch, block, tile)
     tile, line = (sch.get(loop).loop_var for loop in (tile, line))
     function = prefetching(
-        sch.mod["main"], line, (tile + 1) * lines + line, streams, step=streams * CACHE_LINE
+        target, sch.mod["main"], line, (tile + 1) * lines + line, streams, step=streams * CACHE_LINE
     )
     return Kernel("read", "const void *data, void *totals, int32_t tiles, int64_t ahead", [Stage(function)])

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
+from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, llvm
 
 CACHE_LINE = 64
@@ -120,22 +121,39 @@ def in_registers(sch: Any, loops: Sequence[Any]) -> None:
 
 
 def prefetching(
-    function: Any, variable: Expr, position: Expr, lines: int, start: str = "ahead", step: int | None = None
+    target: Target,
+    function: Any,
+    variable: Expr,
+    position: Expr,
+    lines: int,
+    start: str = "ahead",
+    step: int | None = None,
 ) -> Any:
-    """Each turn of a loop first fetches some lines into the cache, `step` bytes after the last turn's.
+    """Each turn of a loop fetches some lines into the cache, `step` bytes after the last turn's.
 
     The kernel's parameter `start` is the first address, and its parameter `pace` is the default step.
     """
     ahead, pace = te.var(start, "int64"), step or te.var("pace", "int64")
 
     def fetch(line: int) -> Any:
-        address = tirx.reinterpret("handle", ahead + position.astype("int64") * pace + line * CACHE_LINE)
-        return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
+        address = ahead + position.astype("int64") * pace + line * CACHE_LINE
+        return tirx.Evaluate(target.primitives.fetch(address))
 
-    def prepend(loop: Any) -> Any:
+    def spread(loop: Any) -> Any:
+        """Evenly over the loop's longest list of statements: in a burst, they read a fifth slower."""
         if not loop.loop_var.same_as(variable) or not lines:
             return loop
-        body = tirx.SeqStmt([*map(fetch, range(lines)), loop.body])
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+        lists: list[Any] = []
+        tvm_ffi.structural_walk(loop.body, (tirx.SeqStmt, lists.append))
+        longest = max(lists, key=lambda statements: len(statements.seq), default=loop.body)
+        body = list(longest.seq) if lists else [longest]
+        for line in reversed(range(lines)):
+            body.insert(line * (len(body) - (lines - 1 - line)) // lines, fetch(line))
+        mixed = tirx.SeqStmt(body)
+        if lists:
+            mixed = tvm_ffi.structural_map(
+                loop.body, (tirx.SeqStmt, lambda s: mixed if s.same_as(longest) else s)
+            )
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, mixed)
 
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, prepend)))
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, spread)))

@@ -67,10 +67,6 @@ class Recipe:
         """The part of the recipe that activations depend on."""
         return replace(self, biased=False, largest=self.largest if self.pairs else None)
 
-    def panel_fetch_lines(self, rows: int) -> int:
-        """Cache lines of the next rows that a panel product fetches per run: a quarter of a run's size."""
-        return max(1, rows * self.steps // 64)
-
     @property
     def name(self) -> str:
         codes = f"u{self.largest}" if self.largest else self.element
@@ -78,6 +74,11 @@ class Recipe:
             f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}"
             + f"_{self.pairs}pairs" * bool(self.pairs)
         )
+
+
+def panel_fetch_lines(rows: int, steps: int) -> int:
+    """Cache lines of the next rows that a panel product fetches in a turn: a quarter of what it reads."""
+    return max(1, rows * steps // 64)
 
 
 def zero_code(target: Target, format: Format) -> int:

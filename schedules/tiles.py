@@ -9,7 +9,6 @@ from rowloom.schedules.targets import Target
 
 SCHEDULE_VERSION = 1  # raise it when tiles tuned for earlier schedules would mislead
 MOST_TILE_TOKENS = 12
-MEMORY_STREAMS = 4  # a core reads a quarter faster from this many places at once than from one
 # Matrices have tiles of their own by their columns: up to so many.
 SHAPE_CLASSES = {"short": 2047, "long": 1 << 30}
 
@@ -100,8 +99,12 @@ def default_attention_tiles(target: Target) -> AttentionTiles:
 def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> MatmulTiles:
     exact = exact_recipe(target, format)
     narrow = target.narrow_codes_are_faster and (exact.largest or 255) < 64
-    paired = hardware.spare_adders and target.lanes == 16 and format.scheme.coarsest_run < 128
-    pairs = 2 if paired and paired_recipe(target, format, 2) else 0
+    paired = (
+        hardware.spare_adders
+        and target.lanes == 16
+        and (not exact.biased or format.scheme.coarsest_run < 128)
+    )
+    pairs = 3 if paired and paired_recipe(target, format, 3) else 0
     rounded = rounded_recipe(target, format) is not None and not narrow and not pairs
     tiles = MatmulTiles(
         rounded=rounded,
@@ -109,10 +112,10 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         tile_tokens=0,
         tile_vectors=0,
         unroll=4,
-        panel_columns=min(512, 1 << max(7, (hardware.l2_bytes >> 10).bit_length() - 1)) * exact.depth,
+        panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
         panel_from=17 if rounded or pairs else 9,
-        streams=max(1, MEMORY_STREAMS * format.rows // target.row_tile(format.rows)),
+        streams=max(1, 16 // target.row_tile(format.rows)),
         prefetch_bytes=0,
         keep_layout=False,
     )

@@ -97,7 +97,7 @@ def llvm(dtype: str, intrinsic: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, f"llvm.{intrinsic}", *operands)
 
 
-def shim(dtype: str, name: str, source: str, *operands: Expr) -> Expr:
+def shim(dtype: str, name: str, source: str, *operands: Expr, pure: bool = True) -> Expr:
     """Call a function in LLVM IR, for what TIR cannot say. It is always inlined."""
     SHIMS[name] = source
-    return tirx.call_pure_extern(dtype, name, *operands)
+    return (tirx.call_pure_extern if pure else tirx.call_extern)(dtype, name, *operands)

@@ -9,7 +9,7 @@ from rowloom.codegen.library.units import Unit
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS, Format
-from rowloom.schedules.recipes import Recipe, exact_recipe, zero_code
+from rowloom.schedules.recipes import Recipe, exact_recipe, panel_fetch_lines, zero_code
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles import SHAPE_CLASSES, MatmulTiles, Schedule, panel_recipe, stream_tiles
 
@@ -135,6 +135,7 @@ class Contents:
                 and self._kernel("matmul.panels", "multiply", panel, tokens, tiles.tile_vectors, unroll)
                 for tokens in range(tiles.tile_tokens + 1)
             ],
-            "panel_fetch_lines": panel.panel_fetch_lines(tiles.tile_vectors * target.lanes),
+            "panel_turns": panel.steps // unroll,
+            "panel_fetch_lines": panel_fetch_lines(tiles.tile_vectors * target.lanes, unroll),
             "tiles": asdict(tiles),
         }

@@ -10,7 +10,7 @@ from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.matmul.product import Shape, panel_views, scheduled_product, weight_tensors
 from rowloom.schedules.matmul.streaming import PRODUCT_PARAMETERS, copy_of
 from rowloom.schedules.matmul.winograd import row_excess
-from rowloom.schedules.recipes import HALF_STEPS, Recipe
+from rowloom.schedules.recipes import HALF_STEPS, Recipe, panel_fetch_lines
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert, nearest_integer, shift_right, view_as
 
@@ -25,7 +25,7 @@ SIGN_BITS = -0x7F7F7F80
 def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, steps: int) -> Kernel:
     """For many tokens: one register tile over a panel, `steps` words in each turn of its loop."""
     shape = Shape.of(recipe)
-    lines = recipe.panel_fetch_lines(vectors * target.lanes)
+    lines = panel_fetch_lines(vectors * target.lanes, steps)
     centred = (recipe.largest is None or recipe.biased) and not recipe.pairs
     stage = scheduled_product(
         target, recipe, shape, tokens, vectors, centred=centred, lines=lines, steps=steps

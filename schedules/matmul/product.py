@@ -148,7 +148,7 @@ def scheduled_product(
     lines: int,
     steps: int | None = None,
 ) -> Stage:
-    """Keeps the tile in registers, and fetches `lines` cache lines at `ahead` for each run.
+    """Keeps the tile in registers. It fetches `lines` cache lines from `ahead` on in each turn of its loop.
 
     The inner loop turns every `steps` words. Without them, every index but the block's is a constant.
     """
@@ -178,13 +178,16 @@ def scheduled_product(
         sch.tensorize(m, tile_intrinsic(target, Dot(recipe.element, recipe.largest), tokens, vectors, steps))
     sch.unroll(run)
 
-    position = sch.get(block).loop_var * shape.runs + sch.get(run).loop_var
-    loop = sch.get(chunk if recipe.long else run).loop_var
-    position = position * shape.chunks + loop if recipe.long else position
-    function = prefetching(sch.mod["main"], loop, position, lines)
+    position, turns = 0, int(sch.get(step_group).extent)
+    for loop in map(sch.get, (block, run, chunk, step_group)):
+        position = position * loop.extent + loop.loop_var
+    turn = sch.get(step_group).loop_var
+    function = prefetching(target, sch.mod["main"], turn, position, lines)
     if on_panel:
         # A block of tokens outgrows the L2 cache.
-        size = 4 * tokens * (recipe.steps + recipe.activation_extras * (not recipe.long))
-        function = prefetching(function, loop, position, -(-size // CACHE_LINE), "activations_ahead", size)
+        size = 4 * tokens * (recipe.steps + recipe.activation_extras * (not recipe.long)) // turns
+        function = prefetching(
+            target, function, turn, position, -(-size // CACHE_LINE), "activations_ahead", size
+        )
     result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
     return Stage(function, {"sums": result, "before": result, **activation_views(recipe, shape, tokens)})

@@ -54,7 +54,7 @@ def paired_intrinsic(target: Target, pairs: int, tokens: int, vectors: int) -> s
                         total = multiply_add(tile[m, v], _add_bytes(first, high), _add_bytes(second, low))
                     else:
                         total = multiply_add(multiply_add(tile[m, v], low, first), high, second)
-                    tile[m, v] = code.let(total)
+                    tile[m, v] = code.let(target.primitives.in_order(total))
         return code.take(*(tirx.BufferStore(totals, total, [*at, lanes]) for at, total in tile.items()))
 
     halves = [

@@ -3,12 +3,27 @@
 from itertools import product
 
 from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
-from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, view_as
+from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, shim, view_as
 
 
-class Avx2(WithHalves):
+# LLVM moves its own prefetches together. It keeps assembly in order with the loads around it.
+_FETCH = """
+    define i32 @fetch(i64 %address) {
+      %line = inttoptr i64 %address to ptr
+      call void asm sideeffect "prefetcht1 $0", "*m"(ptr elementtype(i8) %line)
+      ret i32 0
+    }"""
+
+
+class X86(WithHalves):
     table_bytes = 16
+    register_class = "v"
 
+    def fetch(self, address: Expr) -> Expr:
+        return shim("int32", "fetch", _FETCH, address, pure=False)
+
+
+class Avx2(X86):
     def search(self, table: bytes, index: Expr) -> Expr:
         return llvm("uint8x32", "x86.avx2.pshuf.b", byte_pattern(table, 32), index)
 

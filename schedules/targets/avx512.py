@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rowloom.schedules.targets.portable import WithHalves
+from rowloom.schedules.targets.avx2 import X86
 from rowloom.schedules.vectors import Expr, byte_pattern, llvm, shim, view_as
 
 # TVM cannot pass LLVM's bfloat vectors.
@@ -16,9 +16,7 @@ _VDPBF16PS = """
     }"""
 
 
-class Vnni(WithHalves):
-    table_bytes = 16
-
+class Vnni(X86):
     def search(self, table: bytes, index: Expr) -> Expr:
         return llvm("uint8x64", "x86.avx512.pshuf.b.512", byte_pattern(table, 64), index)
 

@@ -25,9 +25,23 @@ class Portable:
     # Bytes of table that one instruction searches.
     table_bytes = 0
     search_ignores_high_bits = False
+    register_class = ""  # of vectors, as inline assembly names it
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
+
+    def in_order(self, value: Expr) -> Expr:
+        """The same vector, computed just here. Left alone, LLVM loads far ahead and runs out of registers."""
+        if not self.register_class:
+            return value
+        dtype = value.ty.dtype
+        kind = f"<{dtype.lanes} x {'float' if 'float' in str(dtype) else f'i{dtype.bits}'}>"
+        source = f"""
+            define {kind} @keep_{dtype}({kind} %value) {{
+              %same = call {kind} asm sideeffect "", "={self.register_class},0"({kind} %value)
+              ret {kind} %same
+            }}"""
+        return shim(str(dtype), f"keep_{dtype}", source, value, pure=False)
 
     # Dot products
 
@@ -46,7 +60,8 @@ class Portable:
             for token, row in enumerate(chains[step % ways]):
                 word = operands.let(self.spread(operands, token, step))
                 for vector, total in enumerate(row):
-                    row[vector] = operands.let(multiply_add(total, operands.weights(vector, step), word))
+                    total = multiply_add(total, operands.weights(vector, step), word)
+                    row[vector] = operands.let(self.in_order(total))
         return [
             [sum(parts[1:], parts[0]) for parts in zip(*rows, strict=True)]
             for rows in zip(*chains, strict=True)
@@ -81,6 +96,10 @@ class Portable:
         for left, right in ((weights << 16, activations << 16), (weights & -0x10000, activations & -0x10000)):
             total = total + view_as("float32", left) * view_as("float32", right)
         return total
+
+    def fetch(self, address: Expr) -> Expr:
+        """Start bringing the line at an int64 address into the second-level cache."""
+        return tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.reinterpret("handle", address), 0, 2, 1)
 
     # Look-ups
 
