@@ -12,7 +12,7 @@ from tvm import te, tirx
 
 from rowloom.schedules.dots import Dot, tile_intrinsic
 from rowloom.schedules.functions import ROUNDER, rough_exp2
-from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, prefetching
+from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, lines_ahead, prefetching
 from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.sweeps import Reductions, elementwise, runs, scalar, schedule_of, vector
 from rowloom.schedules.targets import Target
@@ -133,7 +133,9 @@ def _product(
 
     turn = sch.get(step).loop_var
     position = (sch.get(strip).loop_var * steps + turn) * vectors + first * steps
-    function = prefetching(target, sch.mod["main"], turn, position, max(1, vectors * lanes * 4 // CACHE_LINE))
+    function = prefetching(
+        target, sch.mod["main"], turn, lines_ahead(position, max(1, vectors * lanes * 4 // CACHE_LINE))
+    )
     return Stage(function, views, only_for_these_rows)
 
 

@@ -3,7 +3,7 @@
 from tvm import s_tir, te
 
 from rowloom.schedules.dots import Dot, tile_intrinsic
-from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, prefetching, separate_start
+from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, lines_ahead, prefetching, separate_start
 from rowloom.schedules.lowering import Kernel, Stage
 from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
@@ -37,21 +37,20 @@ def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, l
     )
 
 
-def read_kernel(target: Target, streams: int, lines: int) -> Kernel:
-    """Adds up `tiles` tiles, each `streams` rows of `lines` cache lines, while it fetches the next."""
-    tiles = te.var("tiles")
-    data = te.placeholder((tiles, streams, lines, 16), "int32", "data")
-    axes = tile, line = [te.reduce_axis((0, extent)) for extent in (tiles, lines)]
-    totals = te.compute((streams, 16), lambda s, i: te.sum(data[tile, s, line, i], axis=axes), "totals")
+def read_kernel(target: Target, streams: int, fetching: bool) -> Kernel:
+    """Adds up `streams` rows of `lines` cache lines side by side, perhaps fetching each from `ahead` on."""
+    lines = te.var("lines")
+    data, line = te.placeholder((streams, lines, 16), "int32", "data"), te.reduce_axis((0, lines))
+    totals = te.compute((streams, 16), lambda s, i: te.sum(data[s, line, i], axis=line), "totals")
     sch = s_tir.Schedule(te.create_prim_func([data, totals]))
     block = sch.get_sblock("totals")
     in_registers(sch, sch.get_loops(sch.cache_write(block, 0, "local")))
-    stream, lane, tile, line = sch.get_loops(block)
-    sch.reorder(tile, line, stream, lane)
+    stream, lane, line = sch.get_loops(block)
+    sch.reorder(line, stream, lane)
     in_registers(sch, (stream, lane))
-    separate_start(sch, block, tile)
-    tile, line = (sch.get(loop).loop_var for loop in (tile, line))
-    function = prefetching(
-        target, sch.mod["main"], line, (tile + 1) * lines + line, streams, step=streams * CACHE_LINE
-    )
-    return Kernel("read", "const void *data, void *totals, int32_t tiles, int64_t ahead", [Stage(function)])
+    separate_start(sch, block, line)
+    function, turn = sch.mod["main"], sch.get(line).loop_var
+    if fetching:
+        addresses = [lines_ahead(s * lines + turn, 1, step=CACHE_LINE)[0] for s in range(streams)]
+        function = prefetching(target, function, turn, addresses, level=1)
+    return Kernel("read", "const void *data, void *totals, int32_t lines, int64_t ahead", [Stage(function)])

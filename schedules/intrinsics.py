@@ -120,40 +120,37 @@ def in_registers(sch: Any, loops: Sequence[Any]) -> None:
     sch.vectorize(loops[-1])
 
 
-def prefetching(
-    target: Target,
-    function: Any,
-    variable: Expr,
-    position: Expr,
-    lines: int,
-    start: str = "ahead",
-    step: int | None = None,
-) -> Any:
-    """Each turn of a loop fetches some lines into the cache, `step` bytes after the last turn's.
+def lines_ahead(position: Expr, lines: int, start: str = "ahead", step: int | None = None) -> list[Expr]:
+    """Addresses of consecutive cache lines, which move on by `step` bytes for each `position`.
 
     The kernel's parameter `start` is the first address, and its parameter `pace` is the default step.
     """
-    ahead, pace = te.var(start, "int64"), step or te.var("pace", "int64")
+    first = te.var(start, "int64") + position.astype("int64") * (step or te.var("pace", "int64"))
+    return [first + line * CACHE_LINE for line in range(lines)]
 
-    def fetch(line: int) -> Any:
-        address = ahead + position.astype("int64") * pace + line * CACHE_LINE
-        return tirx.Evaluate(target.primitives.fetch(address))
+
+def prefetching(
+    target: Target, function: Any, variable: Expr, addresses: Sequence[Expr], level: int = 2
+) -> Any:
+    """Each turn of the loop over `variable` fetches some addresses into a level of the cache."""
+    fetches = [tirx.Evaluate(target.primitives.fetch(address, level)) for address in addresses]
 
     def spread(loop: Any) -> Any:
         """Evenly over the loop's longest list of statements: in a burst, they read a fifth slower."""
-        if not loop.loop_var.same_as(variable) or not lines:
+        if not loop.loop_var.same_as(variable):
             return loop
         lists: list[Any] = []
         tvm_ffi.structural_walk(loop.body, (tirx.SeqStmt, lists.append))
         longest = max(lists, key=lambda statements: len(statements.seq), default=loop.body)
-        body = list(longest.seq) if lists else [longest]
-        for line in reversed(range(lines)):
-            body.insert(line * (len(body) - (lines - 1 - line)) // lines, fetch(line))
-        mixed = tirx.SeqStmt(body)
+        own = list(longest.seq) if lists else [longest]
+        mixed = own.copy()
+        for index, fetch in reversed(list(enumerate(fetches))):
+            mixed.insert(index * len(own) // len(fetches), fetch)
+        body = tirx.SeqStmt(mixed)
         if lists:
-            mixed = tvm_ffi.structural_map(
-                loop.body, (tirx.SeqStmt, lambda s: mixed if s.same_as(longest) else s)
+            body = tvm_ffi.structural_map(
+                loop.body, (tirx.SeqStmt, lambda s: body if s.same_as(longest) else s)
             )
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, mixed)
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, spread)))

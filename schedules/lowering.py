@@ -9,9 +9,17 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from rowloom.schedules.vectors import SHIMS, Expr
+from rowloom.schedules.vectors import SHIMS, Expr, shim
 
 SCALAR_TYPES = {"int32_t": "int32", "int64_t": "int64", "float": "float32"}
+
+# Without it, LLVM spills vectors across cache lines and pages, which can cost two thirds of the speed.
+_ALIGN_STACK = """
+    define i32 @align_stack() {
+      %slot = alloca i8, align 64
+      call void asm sideeffect "", "*m"(ptr elementtype(i8) %slot)
+      ret i32 0
+    }"""
 
 Parameters = Mapping[str, Expr]  # of a kernel, by name
 
@@ -128,7 +136,7 @@ def lower(kernel: Kernel, symbol: str, target: Any) -> Any:
         "tirx.noalias": not kernel.aliased,
         "s_tir": True,
     }
-    statement = tirx.SeqStmt(body) if len(body) > 1 else body[0]
+    statement = tirx.SeqStmt([tirx.Evaluate(shim("int32", "align_stack", _ALIGN_STACK, pure=False)), *body])
     function = tirx.PrimFunc(list(parameters.values()), statement, tvm.ir.TupleType([]))
     return _apply(_FINISH, function.with_attr(attributes))
 

@@ -81,6 +81,12 @@ def panel_fetch_lines(rows: int, steps: int) -> int:
     return max(1, rows * steps // 64)
 
 
+def memory_streams(format: Format, rows: int) -> int:
+    """The places that a streaming kernel reads from at once: one for each group, unless they are many."""
+    groups = rows // format.rows
+    return groups if format.rows > 1 and groups <= 8 else 1
+
+
 def zero_code(target: Target, format: Format) -> int:
     """The code that decoding gives a weight of zero, so that codes are unsigned where the target allows."""
     if not format.scheme.code:

@@ -45,8 +45,8 @@ class MatmulTiles:
     token_block: int
     panel_from: int  # the token count at which the panel takes over
     # Few tokens: rows are decoded in registers as they stream in.
-    streams: int  # row tiles side by side, as far as the registers allow: a power of two
-    prefetch_bytes: int  # how much further to fetch than the rows after those in work
+    streams: int  # row tiles side by side: a power of two
+    prefetch_bytes: int  # how far to fetch ahead in each stream
     keep_layout: bool  # do not repack at load
 
 
@@ -76,18 +76,10 @@ def panel_recipe(target: Target, format: Format, tiles: MatmulTiles) -> Recipe:
     return variant or exact_recipe(target, format)
 
 
-def stream_tiles(target: Target, format: Format, streams: int) -> list[tuple[int, int]]:
-    """The (tokens, rows) of each streaming kernel. Totals get half the registers, and decoding the rest."""
-    row_tile = target.row_tile(format.rows)
-    totals = (
-        row_tile // target.lanes * (1 + exact_recipe(target, format).integer)
-    )  # a float beside each integer
-    tiles = []
-    for tokens in (1, 2, 4, 8):
-        fitting = target.registers // (2 * tokens * totals)
-        if fitting or tokens <= 2:
-            tiles.append((tokens, row_tile * max(1, min(streams, fitting))))
-    return tiles
+def stream_widths(target: Target, format: Format, rows: int) -> list[int]:
+    """The tokens of each streaming kernel. Totals get half the registers, and decoding the rest."""
+    totals = rows // target.lanes * (1 + exact_recipe(target, format).integer)  # a float beside each integer
+    return [tokens for tokens in (1, 2, 4, 8) if tokens <= 2 or 2 * tokens * totals <= target.registers]
 
 
 def default_attention_tiles(target: Target) -> AttentionTiles:
@@ -115,8 +107,8 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
         panel_from=17 if rounded or pairs else 9,
-        streams=max(1, 16 // target.row_tile(format.rows)),
-        prefetch_bytes=0,
+        streams=2 if not exact.integer and target.lanes >= format.rows > 1 else 1,
+        prefetch_bytes=4096,
         keep_layout=False,
     )
     return with_register_tile(target, format, tiles)

@@ -14,12 +14,12 @@ import numpy as np
 from rowloom.codegen.library.linking import link
 from rowloom.codegen.library.machine import host_platform
 from rowloom.codegen.library.units import Unit, compile_units
-from rowloom.runtime.memory import reserve
+from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
 
 RUNS, REPEATS, TRIES = 4, 20_000, 5
-READ_BYTES, STREAM_LINES = 1 << 29, 209
+READ_BYTES, FETCH_BYTES = 1 << 29, 8192
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def measure_ceilings(target: Target, threads: int) -> Ceilings:
     recipes = [Recipe("int8", largest=narrowest), Recipe("f32"), *[Recipe("bf16")] * target.has_bf16_dot]
     here = target.name, host_platform()
     peaks = {r: Unit(*here, "ceilings:multiply_kernel", (r, tokens, vectors, RUNS)) for r in recipes}
-    reads = [Unit(*here, "ceilings:read_kernel", (streams, STREAM_LINES)) for streams in (2, 4, 8)]
+    reads = [Unit(*here, "ceilings:read_kernel", way) for way in ((1, True), (2, False), (4, True))]
     units = [*peaks.values(), *reads]
     compile_units(units)
     with tempfile.TemporaryDirectory() as folder:
@@ -59,10 +59,11 @@ def measure_ceilings(target: Target, threads: int) -> Ceilings:
 
     def reading(unit: Unit) -> float:
         kernel, streams, share = library[unit.symbol("read")], unit.arguments[0], READ_BYTES // threads
-        tile, starts = streams * STREAM_LINES * 64, [address(data[i * share :]) for i in range(threads)]
-        tiles = share // tile - 1
-        seconds = _fastest(threads, lambda i: kernel(starts[i], address(totals[i]), tiles, starts[i]))
-        return float(threads * tiles * tile / seconds)
+        lines = share // streams // CACHE_LINE - 3  # so that streams do not share cache sets
+        starts = [data[i * share :] for i in range(threads)]
+        ahead = [address(start[FETCH_BYTES // streams :]) for start in starts]
+        seconds = _fastest(threads, lambda i: kernel(address(starts[i]), address(totals[i]), lines, ahead[i]))
+        return float(threads * streams * lines * CACHE_LINE / seconds)
 
     return Ceilings({recipe.element: multiplying(recipe) for recipe in recipes}, max(map(reading, reads)))
 

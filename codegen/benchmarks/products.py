@@ -22,7 +22,7 @@ from rowloom.schedules.targets import TARGETS
 
 ROWS = COLS = 4096
 SECONDS_PER_TRY = 0.02
-SETTLING_SECONDS = 0.02  # for one side's threads to stop spinning before the other is timed
+SETTLING_SECONDS = 0.03  # for one side's threads to stop spinning before the other is timed
 
 
 @dataclass(frozen=True)

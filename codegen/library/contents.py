@@ -9,9 +9,9 @@ from rowloom.codegen.library.units import Unit
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS, Format
-from rowloom.schedules.recipes import Recipe, exact_recipe, panel_fetch_lines, zero_code
+from rowloom.schedules.recipes import Recipe, exact_recipe, memory_streams, panel_fetch_lines, zero_code
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import SHAPE_CLASSES, MatmulTiles, Schedule, panel_recipe, stream_tiles
+from rowloom.schedules.tiles import SHAPE_CLASSES, MatmulTiles, Schedule, panel_recipe, stream_widths
 
 
 def find_formats(names: str | Iterable[str] | None) -> list[str]:
@@ -98,16 +98,15 @@ class Contents:
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
         faster = kind if tiles.keep_layout else INTERLEAVED_FORM.get(name, kind)
         low, high = format.code_range if exact.integer else (0, 0)
-        streams: list[dict[str, Any]] = [
-            {
+        rows = tiles.streams * target.row_tile(format.rows)
+        streams = {
+            tokens: {
                 "multiply": self._kernel("matmul.streaming", "stream", name, tokens, rows),
                 "tokens": tokens,
-                "rows": rows,
             }
-            for tokens, rows in stream_tiles(target, format, tiles.streams)
-        ]
+            for tokens in stream_widths(target, format, rows)
+        }
         unroll = tiles.unroll if panel.rolls else panel.steps
-        widest = streams[-1]["tokens"]
         sizes = ("interleave", "block_columns", "block_bytes", "header_bytes")
         return {
             "id": kind.id,
@@ -128,8 +127,10 @@ class Contents:
             "recode": self._kernel("matmul.panels", "pair" if panel.pairs else "round", exact, panel)
             if panel != exact
             else 0,
-            "stream": [next(s for s in streams if s["tokens"] >= tokens) for tokens in range(widest + 1)],
-            "stream_tokens": widest,
+            "stream": [streams[min(n for n in streams if n >= tokens)] for tokens in range(max(streams) + 1)],
+            "stream_tokens": max(streams),
+            "stream_rows": rows,
+            "memory_streams": memory_streams(format, rows),
             "multiply": [
                 tokens
                 and self._kernel("matmul.panels", "multiply", panel, tokens, tiles.tile_vectors, unroll)

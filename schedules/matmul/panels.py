@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from rowloom.schedules.intrinsics import in_registers
+from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, lines_ahead
 from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.matmul.product import Shape, panel_views, scheduled_product, weight_tensors
 from rowloom.schedules.matmul.streaming import PRODUCT_PARAMETERS, copy_of
@@ -25,10 +25,16 @@ SIGN_BITS = -0x7F7F7F80
 def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, steps: int) -> Kernel:
     """For many tokens: one register tile over a panel, `steps` words in each turn of its loop."""
     shape = Shape.of(recipe)
-    lines = panel_fetch_lines(vectors * target.lanes, steps)
+    size = 4 * tokens * (steps + recipe.activation_extras * (not recipe.rolls))  # of a turn's activations
+
+    def fetched(turn: Expr, _: Expr) -> list[Expr]:
+        """The next rows' stored weights, and the next tile: a block of tokens outgrows the L2 cache."""
+        weights = lines_ahead(turn, panel_fetch_lines(vectors * target.lanes, steps))
+        return weights + lines_ahead(turn, -(-size // CACHE_LINE), "activations_ahead", size)
+
     centred = (recipe.largest is None or recipe.biased) and not recipe.pairs
     stage = scheduled_product(
-        target, recipe, shape, tokens, vectors, centred=centred, lines=lines, steps=steps
+        target, recipe, shape, tokens, vectors, centred=centred, fetched=fetched, steps=steps
     )
     stage = replace(stage, views={**stage.views, **panel_views(recipe, shape, target.lanes, "panel")})
     parameters = (

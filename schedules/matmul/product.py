@@ -1,12 +1,13 @@
 """The one tensor expression for a tile of a matrix product, and its schedule."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import s_tir, te, tirx
 
 from rowloom.schedules.dots import Dot, tile_intrinsic
-from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, prefetching, separate_start, sum_from
+from rowloom.schedules.intrinsics import in_registers, prefetching, separate_start, sum_from
 from rowloom.schedules.lowering import Stage, View
 from rowloom.schedules.matmul.winograd import paired_intrinsic, paired_product
 from rowloom.schedules.recipes import HALF_STEPS, Recipe
@@ -145,10 +146,10 @@ def scheduled_product(
     vectors: int,
     *,
     centred: bool,
-    lines: int,
+    fetched: Callable[[Expr, Expr], list[Expr]],
     steps: int | None = None,
 ) -> Stage:
-    """Keeps the tile in registers. It fetches `lines` cache lines from `ahead` on in each turn of its loop.
+    """Keeps the tile in registers. Each turn of its loop fetches the addresses `fetched(turn, run)`.
 
     The inner loop turns every `steps` words. Without them, every index but the block's is a constant.
     """
@@ -178,16 +179,12 @@ def scheduled_product(
         sch.tensorize(m, tile_intrinsic(target, Dot(recipe.element, recipe.largest), tokens, vectors, steps))
     sch.unroll(run)
 
-    position, turns = 0, int(sch.get(step_group).extent)
+    position = 0
     for loop in map(sch.get, (block, run, chunk, step_group)):
         position = position * loop.extent + loop.loop_var
-    turn = sch.get(step_group).loop_var
-    function = prefetching(target, sch.mod["main"], turn, position, lines)
-    if on_panel:
-        # A block of tokens outgrows the L2 cache.
-        size = 4 * tokens * (recipe.steps + recipe.activation_extras * (not recipe.long)) // turns
-        function = prefetching(
-            target, function, turn, position, -(-size // CACHE_LINE), "activations_ahead", size
-        )
+    addresses = fetched(position, sch.get(run).loop_var)
+    function = prefetching(
+        target, sch.mod["main"], sch.get(step_group).loop_var, addresses, level=1 + on_panel
+    )
     result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
     return Stage(function, {"sums": result, "before": result, **activation_views(recipe, shape, tokens)})

@@ -3,15 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from tvm import s_tir, te
+from tvm import s_tir, te, tirx
 
 from rowloom.schedules.decode import virtual
 from rowloom.schedules.formats import Format
-from rowloom.schedules.intrinsics import CACHE_LINE, in_registers
+from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, lines_ahead
 from rowloom.schedules.lowering import Kernel, Stage
 from rowloom.schedules.matmul.product import Shape, panel_views, scheduled_product, weight_tensors
-from rowloom.schedules.recipes import exact_recipe, zero_code
+from rowloom.schedules.recipes import exact_recipe, memory_streams, zero_code
 from rowloom.schedules.targets import Target
+from rowloom.schedules.vectors import Expr
 
 PRODUCT_PARAMETERS = (
     "const void *activations, float *sums, int32_t sums_stride, int32_t blocks, int64_t ahead, int64_t pace"
@@ -22,13 +23,24 @@ def stream_kernel(target: Target, format: Format, tokens: int, rows: int) -> Ker
     """For few tokens: decodes some row tiles in registers and multiplies them at once."""
     recipe = exact_recipe(target, format)
     shape = Shape.of(recipe, format.columns // recipe.run)
-    lines = -(-format.block_bytes * rows // (format.rows * shape.runs * CACHE_LINE))
+    groups, streams = rows // format.rows, memory_streams(format, rows)
+    lines = streams * -(-format.block_bytes * groups // (streams * CACHE_LINE))  # of a block
+    per_run = -(-lines // shape.runs)
+
+    def fetched(turn: Expr, run: Expr) -> list[Expr]:
+        """A block's worth of lines from each of some places, `apart` bytes from one another."""
+        (first,) = lines_ahead(turn // shape.runs, 1)
+        indices = [tirx.min(run * per_run + i, lines - 1).astype("int64") for i in range(per_run)]
+        return [first + i % streams * te.var("apart", "int64") + i // streams * CACHE_LINE for i in indices]
+
     centred = zero_code(target, format) == 0
     stage = scheduled_product(
-        target, recipe, shape, tokens, rows // target.lanes, centred=centred, lines=lines
+        target, recipe, shape, tokens, rows // target.lanes, centred=centred, fetched=fetched
     )
     stage = replace(stage, expand=virtual.decoding(target, format, recipe))
-    return Kernel("stream", f"{virtual.PARAMETERS}, {PRODUCT_PARAMETERS}", [stage], aliased=True)
+    return Kernel(
+        "stream", f"{virtual.PARAMETERS}, {PRODUCT_PARAMETERS}, int64_t apart", [stage], aliased=True
+    )
 
 
 def decode_kernel(target: Target, format: Format) -> Kernel:

@@ -6,21 +6,19 @@ from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
 from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, shim, view_as
 
 
-# LLVM moves its own prefetches together. It keeps assembly in order with the loads around it.
-_FETCH = """
-    define i32 @fetch(i64 %address) {
-      %line = inttoptr i64 %address to ptr
-      call void asm sideeffect "prefetcht1 $0", "*m"(ptr elementtype(i8) %line)
-      ret i32 0
-    }"""
-
-
 class X86(WithHalves):
     table_bytes = 16
     register_class = "v"
 
-    def fetch(self, address: Expr) -> Expr:
-        return shim("int32", "fetch", _FETCH, address, pure=False)
+    def fetch(self, address: Expr, level: int) -> Expr:
+        # LLVM moves its own prefetches together. It keeps assembly in order with the loads around it.
+        source = f"""
+            define i32 @fetch{level}(i64 %address) {{
+              %line = inttoptr i64 %address to ptr
+              call void asm sideeffect "prefetcht{level - 1} $0", "*m"(ptr elementtype(i8) %line)
+              ret i32 0
+            }}"""
+        return shim("int32", f"fetch{level}", source, address, pure=False)
 
 
 class Avx2(X86):
@@ -33,9 +31,7 @@ class Avx2(X86):
         let, ones = operands.let, constant(1, "int16", 16)
         for first in range(0, operands.steps, together):
             turns = list(product(range(first, first + together), range(len(totals))))
-            if (
-                together == 2
-            ):  # the registers hold both steps' weights, but not a short total beside each long one
+            if together == 2:  # the registers hold both steps' weights, but not every short total
                 turns.sort(key=lambda turn: turn[1])
             short: dict[tuple[int, int], Expr] = {}
             for step, token in turns:
@@ -43,10 +39,12 @@ class Avx2(X86):
                 for vector, total in enumerate(row):
                     pairs = self._pairs(operands.weights(vector, step), word, largest is None)
                     pairs = short[token, vector] = let(
-                        short[token, vector] + pairs if step > first else pairs
+                        self.in_order(short[token, vector] + pairs) if step > first else pairs
                     )
                     if step == first + together - 1:
-                        row[vector] = let(total + llvm("int32x8", "x86.avx2.pmadd.wd", pairs, ones))
+                        row[vector] = let(
+                            self.in_order(total + llvm("int32x8", "x86.avx2.pmadd.wd", pairs, ones))
+                        )
         return totals
 
     def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:

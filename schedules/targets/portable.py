@@ -97,9 +97,11 @@ class Portable:
             total = total + view_as("float32", left) * view_as("float32", right)
         return total
 
-    def fetch(self, address: Expr) -> Expr:
-        """Start bringing the line at an int64 address into the second-level cache."""
-        return tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.reinterpret("handle", address), 0, 2, 1)
+    def fetch(self, address: Expr, level: int) -> Expr:
+        """Start bringing the line at an int64 address into the first or second level of the cache."""
+        return tirx.call_llvm_intrin(
+            "void", "llvm.prefetch", tirx.reinterpret("handle", address), 0, 4 - level, 1
+        )
 
     # Look-ups
 
