@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from rowloom.schedules.dots import Dot, tile_intrinsic
@@ -184,7 +185,16 @@ def scheduled_product(
         position = position * loop.extent + loop.loop_var
     addresses = fetched(position, sch.get(run).loop_var)
     function = prefetching(
-        target, sch.mod["main"], sch.get(step_group).loop_var, addresses, level=1 + on_panel
+        target, _chained(sch.mod["main"]), sch.get(step_group).loop_var, addresses, level=1 + on_panel
     )
     result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
     return Stage(function, {"sums": result, "before": result, **activation_views(recipe, shape, tokens)})
+
+
+def _chained(function: Any) -> Any:
+    """total + (a * b + c * d) as two fused multiply-adds, where it would be three operations."""
+
+    def turned(add: Any) -> Any:
+        return (add.a + add.b.b) + add.b.a if add.ty.dtype == "float32" and isinstance(add.b, tirx.Add) else add
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.Add, turned)))
