@@ -17,7 +17,7 @@ from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.memory import HUGE_PAGE, reserve
 from rowloom.runtime.team import Team
 from rowloom.runtime.tensor import Tensor
-from rowloom.runtime.tensor_types import TYPES_BY_ID, TensorType, tensor_type
+from rowloom.runtime.tensor_types import FASTER_FORM, TensorType, tensor_type
 from rowloom.runtime.threads import thread_count
 
 REBUILD = "build one for this machine with `codegen build --target native`"
@@ -74,7 +74,8 @@ class Kernels:
 
     def fastest_layout(self, w: Tensor) -> TensorType:
         """The type of the same size that `w` runs fastest in."""
-        return TYPES_BY_ID[self.library.rowloom_fastest_layout(w.type.id, w.rows, w.cols)]
+        stays = self.library.rowloom_fastest_layout(w.type.id, w.rows, w.cols) == w.type.id
+        return w.type if stays else FASTER_FORM[w.format]
 
     def repack(self, w: Tensor, format: str | TensorType, out: Any = None, threads: int = 1) -> Tensor:
         """The same weights in another layout, without loss. They go to `out`, a writable buffer, if given."""

@@ -1,6 +1,6 @@
 """The tensor types that a GGUF file can hold, with ik_llama.cpp's ids and sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rowloom.runtime.errors import RowloomError
 
@@ -112,9 +112,25 @@ STORED_TYPES = (
     TensorType("IQ1_M_R4", 229, 231, 32, 7, header_bytes=2, interleave=4),
 )
 
-TYPES_BY_NAME = {kind.name: kind for kind in STORED_TYPES}
+# Our own layouts, which are made at load and never written to a file.
+MEMORY_TYPES = tuple(
+    replace(
+        kind,
+        name=f"{kind.name}_W16",
+        id=1000 + kind.id,
+        file_type=None,
+        interleave=16,
+        base=kind.name,
+        mainline=False,
+    )
+    for kind in STORED_TYPES
+    if kind.name in ("F32", "F16", "Q4_1", "Q5_1", "IQ6_K")
+)
+
+TYPES_BY_NAME = {kind.name: kind for kind in STORED_TYPES + MEMORY_TYPES}
 TYPES_BY_ID = {kind.id: kind for kind in STORED_TYPES}
 INTERLEAVED_FORM = {kind.base: kind for kind in STORED_TYPES if kind.base}
+FASTER_FORM = {kind.base: kind for kind in TYPES_BY_NAME.values() if kind.base}
 
 
 def tensor_type(name: str | TensorType) -> TensorType:

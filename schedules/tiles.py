@@ -98,6 +98,9 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
     )
     pairs = 3 if paired and paired_recipe(target, format, 3) else 0
     rounded = rounded_recipe(target, format) is not None and not narrow and not pairs
+    streams = 2 if not exact.integer and target.lanes >= format.rows > 1 else 1
+    # Streaming decodes again for each tile of tokens, which is worth it while decoding is cheap.
+    passes = 1 if format.rows == 1 else 2 if exact.integer else 4
     tiles = MatmulTiles(
         rounded=rounded,
         pairs=pairs,
@@ -106,8 +109,8 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         unroll=4,
         panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
-        panel_from=17 if rounded or pairs else 9,
-        streams=2 if not exact.integer and target.lanes >= format.rows > 1 else 1,
+        panel_from=1 + passes * stream_widths(target, format, streams * target.row_tile(format.rows))[-1],
+        streams=streams,
         prefetch_bytes=4096,
         keep_layout=False,
     )

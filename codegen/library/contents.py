@@ -7,7 +7,7 @@ from typing import Any
 from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.library.units import Unit
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
+from rowloom.runtime.tensor_types import FASTER_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.recipes import Recipe, exact_recipe, memory_streams, panel_fetch_lines, zero_code
 from rowloom.schedules.targets import Target
@@ -21,7 +21,7 @@ def find_formats(names: str | Iterable[str] | None) -> list[str]:
     wanted = {tensor_type(n.strip()).name for n in (names.split(",") if isinstance(names, str) else names)}
     if unsupported := wanted - FORMATS.keys():
         raise RowloomError(f"there are no kernels for {min(unsupported)}; `codegen info` lists the formats")
-    wanted |= {INTERLEAVED_FORM[name].name for name in wanted & INTERLEAVED_FORM.keys()}
+    wanted |= {FASTER_FORM[name].name for name in wanted & FASTER_FORM.keys()}
     return [name for name in FORMATS if name in wanted]
 
 
@@ -96,7 +96,7 @@ class Contents:
         target, name, kind = self.target, format.name, tensor_type(format.name)
         exact, panel = exact_recipe(target, format), panel_recipe(target, format, tiles)
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
-        faster = kind if tiles.keep_layout else INTERLEAVED_FORM.get(name, kind)
+        faster = kind if tiles.keep_layout else FASTER_FORM.get(name, kind)
         low, high = format.code_range if exact.integer else (0, 0)
         rows = tiles.streams * target.row_tile(format.rows)
         streams = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rowloom.codegen.files.plan import READ_BY_ROW
 from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
+from rowloom.runtime.tensor_types import FASTER_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.tiles import shape_class
 
@@ -49,7 +49,7 @@ def _gathered(matrices: Iterable[tuple[str, Shape, int]]) -> Demand:
     """The costliest first."""
     demand: Demand = defaultdict(Counter)
     for format, shape, cost in matrices:
-        twin = INTERLEAVED_FORM.get(format)
+        twin = FASTER_FORM.get(format)
         layout = twin.name if twin and twin.holds(shape.rows, shape.cols) else format
         demand[format, layout, shape_class(shape.cols)][shape] += cost
     return dict(sorted(demand.items(), key=lambda item: -item[1].total()))

@@ -65,19 +65,25 @@ def round_kernel(target: Target, exact: Recipe, rounded: Recipe) -> Kernel:
         # As integers, so that a NaN wins.
         return te.max(view_as("int32", needed) & 0x7FFFFFFF, axis=run)
 
+    def inverse(b: Expr, lane: Expr) -> Expr:
+        scale = view_as("float32", new_scales[b, 0, 0, lane])
+        return tirx.Select(scale > 1e-35, 256.0 / scale, tirx.const(0, "float32"))
+
+    def factor(b: Expr, chunk: Expr, part: Expr, lane: Expr) -> Expr:
+        return nearest_integer(scales[b, chunk * per_unit + part, 0, lane] * inverses[b, lane])
+
+    def offset(b: Expr, chunk: Expr, part: Expr, lane: Expr) -> Expr:
+        moved = nearest_integer(bias(b, chunk * per_unit + part, lane) * inverses[b, lane]) if biases else 0
+        return _twice(moved + 0x8080 - (zero if exact.largest else 128) * factors[b, chunk, part, lane])
+
     def rounded_word(b: Expr, _: Expr, chunk: Expr, __: Expr, step: Expr, lane: Expr) -> Expr:
         """Two codes at a time, each in 16 bits with 8 of them after the point."""
-        r = chunk * per_unit + step // exact.steps
-        scale = view_as("float32", new_scales[b, 0, 0, lane])
-        inverse = tirx.Select(scale > 1e-35, 256.0 / scale, tirx.const(0, "float32"))
-        factor = nearest_integer(scales[b, r, 0, lane] * inverse)
-        word, origin = codes[b, r, 0, 0, step % exact.steps, lane], zero
-        if exact.largest is None:
-            word, origin = word ^ SIGN_BITS, 128
-        offset = (nearest_integer(bias(b, r, lane) * inverse) if biases else 0) + 0x8080 - origin * factor
+        at = b, chunk, step // exact.steps, lane
+        word = codes[b, chunk * per_unit + at[2], 0, 0, step % exact.steps, lane]
+        word = word if exact.largest else word ^ SIGN_BITS
         even, odd = (
             view_as(
-                "int32", view_as("uint32", half & EVEN_BYTES) * view_as("uint32", factor) + _twice(offset)
+                "int32", view_as("uint32", half & EVEN_BYTES) * view_as("uint32", factors[at]) + offsets[at]
             )
             for half in (word, word >> 8)
         )
@@ -85,10 +91,18 @@ def round_kernel(target: Target, exact: Recipe, rounded: Recipe) -> Kernel:
         return unsigned if rounded.largest else unsigned ^ SIGN_BITS
 
     new_scales = te.compute((blocks, 1, 1, lanes), needed_scale, "scales")
+    inverses = te.compute((blocks, lanes), inverse, "inverses")
+    factors = te.compute((blocks, chunks, per_unit, lanes), factor, "factors")
+    offsets = te.compute(factors.shape, offset, "offsets")
     words = te.compute((blocks, 1, chunks, 1, rounded.steps, lanes), rounded_word, "codes")
     sch = s_tir.Schedule(te.create_prim_func([codes, scales, *biases, new_scales, words, zero, low, high]))
     peak = sch.get_sblock("scales")
-    in_registers(sch, sch.get_loops("codes")[3:])
+    block, _, chunk, *inner = sch.get_loops("codes")
+    in_registers(sch, inner)
+    for name, loop, depth in (("offsets", chunk, 2), ("factors", chunk, 2), ("inverses", block, 1)):
+        sch.compute_at(sch.get_sblock(name), loop, preserve_unit_loops=True)
+        sch.set_scope(sch.get_sblock(name), 0, "local")
+        in_registers(sch, sch.get_loops(name)[-depth:])
     lane, reduced = sch.get_loops(peak)[-2:]
     sch.reorder(reduced, lane)
     sch.vectorize(lane)

@@ -195,6 +195,8 @@ def _chained(function: Any) -> Any:
     """total + (a * b + c * d) as two fused multiply-adds, where it would be three operations."""
 
     def turned(add: Any) -> Any:
-        return (add.a + add.b.b) + add.b.a if add.ty.dtype == "float32" and isinstance(add.b, tirx.Add) else add
+        return (
+            (add.a + add.b.b) + add.b.a if add.ty.dtype == "float32" and isinstance(add.b, tirx.Add) else add
+        )
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.Add, turned)))

@@ -21,7 +21,7 @@ def peak():
 
 kernels = Kernels.load(sys.argv[1])
 peak()
-model = Model.load(sys.argv[2], kernels, threads=2)
+model = Model.load(sys.argv[2], kernels, threads=1)  # when a second thread first takes work is chance
 for length in sys.argv[3:]:
     model.evaluate([7] * int(length))
     peak()
