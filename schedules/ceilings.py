@@ -13,7 +13,7 @@ STEPS = 8
 
 def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, length: int) -> Kernel:
     """`repeats` times over operands that stay in the first-level cache, each `length` runs of 8 words."""
-    dot, lanes = Dot(recipe.element, recipe.largest), target.lanes
+    dot, lanes = Dot(recipe.element, recipe.largest, target.zips and recipe.integer), target.lanes
     weights = te.placeholder((length, vectors, STEPS, lanes), dot.word, "weights")
     words = te.placeholder((length, tokens, STEPS), dot.word, "words")
     repeats = te.var("repeats")

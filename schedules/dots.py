@@ -20,6 +20,7 @@ from rowloom.schedules.vectors import Expr, Statements, view_as
 class Dot:
     element: Literal["int8", "int16", "bf16", "f32"]
     largest: int | None = None  # of unsigned weight bytes; None if they are signed
+    zipped: bool = False  # the operands are stored as `Recipe.zipped` says
 
     @property
     def depth(self) -> int:
@@ -70,7 +71,9 @@ def tile_intrinsic(
             cache(lambda m, s, count: code.let(activations[m, tirx.Ramp(s, 1, count) if count > 1 else s])),
         )
         tile = [[totals[m, v, lanes] for v in range(vectors)] for m in range(tokens)]
-        if dot.element == "int8":
+        if dot.zipped:
+            tile = target.primitives.dot_zipped(tile, operands)
+        elif dot.element == "int8":
             tile = target.primitives.dot_bytes(tile, operands, dot.largest)
         elif dot.element == "int16":
             tile = target.primitives.accumulate(tile, operands, target.primitives.multiply_add_int16)
@@ -84,7 +87,7 @@ def tile_intrinsic(
         return code.take(*stores)
 
     return register_reduction(
-        f"dot_{tokens}x{vectors}x{steps}_{dot.element}_{dot.largest}_{scope}_{target.name}",
+        f"dot_{tokens}x{vectors}x{steps}_{dot.element}_{dot.largest}_{dot.zipped}_{scope}_{target.name}",
         Operand((tokens, vectors, target.lanes), dot.total, "local"),
         [Operand((vectors, steps, target.lanes), dot.word, scope), Operand((tokens, steps), dot.word)],
         [steps, dot.depth],

@@ -24,6 +24,9 @@ class Recipe:
     biased: bool = False
     long: bool = False  # a scale serves several runs, as many as the caller says
     pairs: int = 0  # steps of each half of a run that are multiplied by Winograd's identity
+    # Vectors are stored two at a time, interleaved: two steps' codes and two tokens' integer sums word by
+    # word, and two tokens' activations by pairs of words. A last token without a partner is left as it is.
+    zipped: bool = False
 
     @property
     def integer(self) -> bool:
@@ -43,6 +46,10 @@ class Recipe:
     def rolls(self) -> bool:
         """Whether the inner loop goes on past a run, and so may turn after any number of steps."""
         return self.long or not self.integer
+
+    def turn(self, unroll: int) -> int:
+        """Steps in a turn of a panel's inner loop. Zipped activations come in whole vectors."""
+        return max(unroll, 4 * self.zipped) if self.rolls else self.steps
 
     @property
     def extra_names(self) -> list[str]:
@@ -73,6 +80,7 @@ class Recipe:
         return (
             f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}"
             + f"_{self.pairs}pairs" * bool(self.pairs)
+            + "_zipped" * self.zipped
         )
 
 

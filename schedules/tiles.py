@@ -9,6 +9,7 @@ from rowloom.schedules.targets import Target
 
 SCHEDULE_VERSION = 1  # raise it when tiles tuned for earlier schedules would mislead
 MOST_TILE_TOKENS = 12
+EXACT_TOKENS = 8  # by default, no weight is rounded for so few
 # Matrices have tiles of their own by their columns: up to so many.
 SHAPE_CLASSES = {"short": 2047, "long": 1 << 30}
 
@@ -73,13 +74,16 @@ def shape_class(cols: int) -> str:
 
 def panel_recipe(target: Target, format: Format, tiles: MatmulTiles) -> Recipe:
     variant = rounded_recipe(target, format) if tiles.rounded else paired_recipe(target, format, tiles.pairs)
-    return variant or exact_recipe(target, format)
+    recipe = variant or exact_recipe(target, format)
+    return replace(recipe, largest=None, zipped=True) if target.zips and recipe.integer else recipe
 
 
 def stream_widths(target: Target, format: Format, rows: int) -> list[int]:
     """The tokens of each streaming kernel. Totals get half the registers, and decoding the rest."""
     totals = rows // target.lanes * (1 + exact_recipe(target, format).integer)  # a float beside each integer
-    return [tokens for tokens in (1, 2, 4, 8) if tokens <= 2 or 2 * tokens * totals <= target.registers]
+    # On Arm each token's activations take a register too.
+    widths = (1, 2, 4) if target.architecture == "aarch64" else (1, 2, 4, 8)
+    return [tokens for tokens in widths if tokens <= 2 or 2 * tokens * totals <= target.registers]
 
 
 def default_attention_tiles(target: Target) -> AttentionTiles:
@@ -101,15 +105,16 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
     streams = 2 if not exact.integer and target.lanes >= format.rows > 1 else 1
     # Streaming decodes again for each tile of tokens, which is worth it while decoding is cheap.
     passes = 1 if format.rows == 1 else 2 if exact.integer else 4
+    streamed = passes * stream_widths(target, format, streams * target.row_tile(format.rows))[-1]
     tiles = MatmulTiles(
         rounded=rounded,
         pairs=pairs,
         tile_tokens=0,
         tile_vectors=0,
-        unroll=4,
+        unroll=8 if target.architecture == "aarch64" else 4,
         panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
-        panel_from=1 + passes * stream_widths(target, format, streams * target.row_tile(format.rows))[-1],
+        panel_from=1 + max(streamed, EXACT_TOKENS * rounded),
         streams=streams,
         prefetch_bytes=4096,
         keep_layout=False,
@@ -124,6 +129,9 @@ def with_register_tile(target: Target, format: Format, tiles: MatmulTiles) -> Ma
     accumulators = target.registers * 3 // 4
     if recipe.integer and not recipe.long and target.lanes == 16:
         vectors, accumulators = 2, 10 if recipe.pairs else 12  # a float beside each integer
+    elif target.architecture == "aarch64":
+        if recipe.integer and not recipe.long and format.rows <= 2 * target.lanes:
+            vectors, accumulators = 2, 12  # a float beside each integer
     elif recipe.integer and (target.narrow_codes_are_faster or target.lanes == 4):
         accumulators = target.registers // 2  # the byte product needs temporaries
     return replace(tiles, tile_tokens=accumulators // vectors, tile_vectors=vectors)

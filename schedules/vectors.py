@@ -74,6 +74,17 @@ def concatenate(vectors: Sequence[Expr]) -> Expr:
     return shuffle(vectors, range(sum(map(lanes_of, vectors)))) if len(vectors) > 1 else vectors[0]
 
 
+def zipped(first: Expr, second: Expr) -> list[Expr]:
+    """Two vectors that take a lane from each side in turn."""
+    lanes = lanes_of(first)
+    picks = [side + lane for lane in range(lanes) for side in (0, lanes)]
+    return [shuffle([first, second], half) for half in (picks[:lanes], picks[lanes:])]
+
+
+def unzipped(first: Expr, second: Expr) -> list[Expr]:
+    return [shuffle([first, second], range(side, 2 * lanes_of(first), 2)) for side in (0, 1)]
+
+
 @cache
 def byte_pattern(pattern: bytes, size: int) -> Expr:
     """A vector of `size` bytes that repeats `pattern`."""

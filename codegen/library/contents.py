@@ -9,7 +9,14 @@ from rowloom.codegen.library.units import Unit
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.tensor_types import FASTER_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS, Format
-from rowloom.schedules.recipes import Recipe, exact_recipe, memory_streams, panel_fetch_lines, zero_code
+from rowloom.schedules.recipes import (
+    Recipe,
+    exact_recipe,
+    memory_streams,
+    panel_fetch_lines,
+    rounded_recipe,
+    zero_code,
+)
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles import SHAPE_CLASSES, MatmulTiles, Schedule, panel_recipe, stream_widths
 
@@ -106,7 +113,8 @@ class Contents:
             }
             for tokens in stream_widths(target, format, rows)
         }
-        unroll = tiles.unroll if panel.rolls else panel.steps
+        unroll = panel.turn(tiles.unroll)
+        recode = "round" if tiles.rounded and rounded_recipe(target, format) else "copy"
         sizes = ("interleave", "block_columns", "block_bytes", "header_bytes")
         return {
             "id": kind.id,
@@ -124,9 +132,7 @@ class Contents:
             ),
             "decode": self._kernel("matmul.streaming", "decode", name),
             "expand": self._kernel("matmul.panels", "expand", exact),
-            "recode": self._kernel("matmul.panels", "pair" if panel.pairs else "round", exact, panel)
-            if panel != exact
-            else 0,
+            "recode": self._kernel("matmul.panels", recode, exact, panel) if panel != exact else 0,
             "stream": [streams[min(n for n in streams if n >= tokens)] for tokens in range(max(streams) + 1)],
             "stream_tokens": max(streams),
             "stream_rows": rows,

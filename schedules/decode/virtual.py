@@ -14,7 +14,7 @@ from tvm import ir, tirx
 from rowloom.schedules.decode.decoder import Decoder
 from rowloom.schedules.decode.moves import Mover
 from rowloom.schedules.decode.windows import BlockMemory, addresses
-from rowloom.schedules.formats import Format
+from rowloom.schedules.formats import UNIT, Format
 from rowloom.schedules.lowering import Parameters
 from rowloom.schedules.recipes import Recipe, zero_code
 from rowloom.schedules.targets import Target
@@ -29,30 +29,38 @@ def decoding(target: Target, format: Format, recipe: Recipe) -> Callable[[Any, P
 
     def expand(body: Any, given: Parameters) -> Any:
         code = Statements()
-        memories: list[BlockMemory] = []
+        address: list[Callable[..., Any]] = []
+        # Columns that share what was loaded. Many vectors' worth would outgrow the registers.
+        span = UNIT if format.rows > 2 * target.lanes else format.columns
 
         @cache
-        def decoder(vector: int) -> Decoder:
-            return Decoder(Mover(memories[0], vector, target.primitives), zero_code(target, format))
+        def memory(_: int) -> BlockMemory:
+            return BlockMemory(format, target.lanes, code.let, address[0])
+
+        @cache
+        def decoder(vector: int, part: int) -> Decoder:
+            return Decoder(Mover(memory(part), vector, target.primitives), zero_code(target, format))
 
         def decode(load: Any) -> Expr:
             name = load.source.name
             if name not in ("codes", "scales", "biases"):
                 return load
             block, run, *rest = load.indices
-            if not memories:
+            if not address:
                 pointers = [given["stored"], given["header"]]
-                buffers, address = addresses(
+                buffers, found = addresses(
                     format, code.let, pointers, given["stride"], given["groups"], block
                 )
                 code.pending += buffers
-                memories.append(BlockMemory(format, target.lanes, code.let, address))
+                address.append(found)
             column = int(run) * recipe.run
             if name == "codes":
-                return decoder(int(rest[1])).word(recipe.element, column + int(rest[2]) * recipe.depth)
+                return decoder(int(rest[1]), column // span).word(
+                    recipe.element, column + int(rest[2]) * recipe.depth
+                )
             formula = format.scheme.scale if name == "scales" else format.scheme.bias
             assert formula
-            return decoder(int(rest[0])).evaluate(formula, column)
+            return decoder(int(rest[0]), column // span).evaluate(formula, column)
 
         return tvm_ffi.structural_map(body, [(ir.TensorLoad, decode), (tirx.BufferStore, code.take)])
 

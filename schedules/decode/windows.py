@@ -138,6 +138,9 @@ class BlockMemory:
             for row in range(first, first + self.lanes)
             for offset in offsets
         ]
+        if size > 2 * self.lanes and picks == list(range(picks[0], picks[0] + 4 * self.lanes)):
+            # Only this vector's part, so that the others' do not wait in registers.
+            return self._loaded(Window(window.start + picks[0], len(picks), ()), groups)
         loaded = self._loaded(window, groups)
         if picks == list(range(lanes_of(loaded))):
             return loaded

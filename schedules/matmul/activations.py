@@ -8,6 +8,7 @@ from rowloom.schedules.intrinsics import across_lanes, in_registers
 from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.matmul.product import Shape, activation_views
 from rowloom.schedules.matmul.winograd import activation_offsets
+from rowloom.schedules.matmul.zipping import PIECE, zipped_token
 from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert, nearest_integer, view_as
@@ -26,7 +27,10 @@ def prepare_kernel(target: Target, recipe: Recipe) -> Kernel:
     for name, view in activation_views(recipe, shape, te.var("tokens")).items():
         if name.endswith("words"):  # seen as columns rather than as words
             block, _, chunk, slot, _ = (stride * recipe.depth for stride in view.strides)
-            views[name] = View(view.pointer, token * slot, (block, chunk, 1))
+            plain = View(view.pointer, token * slot, (block, chunk, 1))
+            views[name] = (
+                zipped_token(token, te.var("tokens"), block, chunk, slot) if recipe.zipped else plain
+            )
         else:
             views[name] = View(view.pointer, view.offset + token, view.strides[:1])
     function = _quantized(recipe, x) if recipe.integer else _converted(target, recipe, x)
@@ -77,15 +81,23 @@ def _quantized(recipe: Recipe, x: Any) -> Any:
     # Magnitudes compare as integers, so that a NaN wins and reaches the result.
     peaks = reduced("peaks", te.max, lambda b, c, k: view_as("int32", x[b, c, k]) & 0x7FFFFFFF, run)
     sums, excess = reduced("sums", te.sum, code, run), reduced("excess", te.sum, start, half)
+    if recipe.zipped:
+        words = te.compute(
+            (blocks, chunks, run // (2 * PIECE), 2, PIECE),
+            lambda b, c, v, h, k: convert("int8", code(b, c, (2 * v + h) * PIECE + k)),
+            "activation_words",
+        )
+    else:
+        words = te.compute(x.shape, lambda b, c, k: convert("int8", stored(b, c, k)), "activation_words")
     results = [
-        te.compute(x.shape, lambda b, c, k: convert("int8", stored(b, c, k)), "activation_words"),
+        words,
         te.compute((blocks,), scale, "activation_scales"),
         te.compute((blocks,), lambda b: -excess[b] if paired else sums[b] * -zero, "activation_starts"),
         te.compute((blocks,), lambda b: convert("float32", sums[b]) * scale(b), "activation_totals"),
     ]
     sch = s_tir.Schedule(te.create_prim_func([x, zero, *results]))
     block = sch.merge(*(sch.get_loops(result.name)[0] for result in results))
-    sch.vectorize(sch.get_loops("activation_words")[-1])
+    in_registers(sch, sch.get_loops(words.name)[2:])
     for name in ["excess"] * bool(paired) + ["sums", "peaks"]:
         whole, by_column = sch.get_sblock(name), sch.get_sblock(f"column_{name}")
         for stage in (whole, by_column):

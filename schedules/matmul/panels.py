@@ -10,6 +10,7 @@ from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.matmul.product import Shape, panel_views, scheduled_product, weight_tensors
 from rowloom.schedules.matmul.streaming import PRODUCT_PARAMETERS, copy_of
 from rowloom.schedules.matmul.winograd import row_excess
+from rowloom.schedules.matmul.zipping import zipping_codes
 from rowloom.schedules.recipes import HALF_STEPS, Recipe, panel_fetch_lines
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert, nearest_integer, shift_right, view_as
@@ -111,35 +112,45 @@ def round_kernel(target: Target, exact: Recipe, rounded: Recipe) -> Kernel:
         **panel_views(exact, Shape(blocks, chunks * per_unit, 1), lanes, "exact", "exact_"),
         **panel_views(rounded, Shape(blocks, 1, chunks), lanes, "panel"),
     }
-    return Kernel("round", RECODE_PARAMETERS, [Stage(sch.mod["main"], views)], aliased=True)
+    stage = Stage(sch.mod["main"], views, zipping_codes if rounded.zipped else None)
+    return Kernel("round", RECODE_PARAMETERS, [stage], aliased=True)
 
 
-def pair_kernel(target: Target, exact: Recipe, paired: Recipe) -> Kernel:
-    """Copies one vector of rows, and adds the corrections that Winograd's identity needs."""
-    shape = Shape.of(paired)
+def copy_kernel(target: Target, exact: Recipe, recipe: Recipe) -> Kernel:
+    """Copies one vector of rows, and zips it or adds the corrections that Winograd's identity needs."""
+    shape, zero = Shape.of(recipe), te.var("zero")
     given = codes, scales, *_ = weight_tensors(exact, shape, 1, target.lanes, "exact_")
 
     def correction(b: Expr, r: Expr, v: Expr, lane: Expr) -> Expr:
         halves = [
-            [codes[b, r, 0, v, s + half, lane] for half in (0, HALF_STEPS)] for s in range(paired.pairs)
+            [codes[b, r, 0, v, s + half, lane] for half in (0, HALF_STEPS)] for s in range(recipe.pairs)
         ]
         return (
-            convert("float32", sum(row_excess(paired, *words) for words in halves))
+            convert("float32", sum(row_excess(recipe, *words) for words in halves))
             * -1.0
             * scales[b, r, v, lane]
         )
 
+    def signed(*at: Expr) -> Expr:
+        """Codes are under 128, so no byte carries into the next."""
+        raised = view_as("uint32", codes[at]) + _twice((128 - zero) * 0x101)
+        return view_as("int32", raised) ^ SIGN_BITS
+
     results = [copy_of(tensor, tensor.name.removeprefix("exact_")) for tensor in given]
-    results.append(te.compute(scales.shape, correction, "corrections"))
-    sch = s_tir.Schedule(te.create_prim_func([*given, *results]))
+    if exact.largest and not recipe.largest:
+        results[0] = te.compute(codes.shape, signed, "codes")
+    if recipe.pairs:
+        results.append(te.compute(scales.shape, correction, "corrections"))
+    sch = s_tir.Schedule(te.create_prim_func([*given, *results, zero]))
     for result in results:
         in_registers(sch, sch.get_loops(result.name)[1:])
     sch.merge(*(sch.get_loops(result.name)[0] for result in results))
     views = {
         **panel_views(exact, shape, target.lanes, "exact", "exact_"),
-        **panel_views(paired, shape, target.lanes, "panel"),
+        **panel_views(recipe, shape, target.lanes, "panel"),
     }
-    return Kernel("pair", RECODE_PARAMETERS, [Stage(sch.mod["main"], views)])
+    stage = Stage(sch.mod["main"], views, zipping_codes if recipe.zipped else None)
+    return Kernel("copy", RECODE_PARAMETERS, [stage])
 
 
 def _twice(half: Expr) -> Expr:

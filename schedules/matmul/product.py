@@ -9,8 +9,9 @@ from tvm import s_tir, te, tirx
 
 from rowloom.schedules.dots import Dot, tile_intrinsic
 from rowloom.schedules.intrinsics import in_registers, prefetching, separate_start, sum_from
-from rowloom.schedules.lowering import Stage, View
+from rowloom.schedules.lowering import Parameters, Stage, View
 from rowloom.schedules.matmul.winograd import paired_intrinsic, paired_product
+from rowloom.schedules.matmul.zipping import unzipping_dots
 from rowloom.schedules.recipes import HALF_STEPS, Recipe
 from rowloom.schedules.targets import Target
 from rowloom.schedules.vectors import Expr, convert
@@ -149,10 +150,12 @@ def scheduled_product(
     centred: bool,
     fetched: Callable[[Expr, Expr], list[Expr]],
     steps: int | None = None,
+    decoding: Callable[[Any, Parameters], Any] | None = None,
 ) -> Stage:
     """Keeps the tile in registers. Each turn of its loop fetches the addresses `fetched(turn, run)`.
 
-    The inner loop turns every `steps` words. Without them, every index but the block's is a constant.
+    The inner loop turns every `steps` words. Without them, every index but the block's is a constant,
+    as `decoding` needs.
     """
     sch = s_tir.Schedule(tile_product(recipe, shape, tokens, vectors, target.lanes, centred))
     sums = sch.get_sblock("sums")
@@ -177,7 +180,8 @@ def scheduled_product(
     if recipe.pairs:
         sch.tensorize(m, paired_intrinsic(target, recipe.pairs, tokens, vectors))
     else:
-        sch.tensorize(m, tile_intrinsic(target, Dot(recipe.element, recipe.largest), tokens, vectors, steps))
+        dot = Dot(recipe.element, recipe.largest, recipe.zipped)
+        sch.tensorize(m, tile_intrinsic(target, dot, tokens, vectors, steps))
     sch.unroll(run)
 
     position = 0
@@ -188,7 +192,29 @@ def scheduled_product(
         target, _chained(sch.mod["main"]), sch.get(step_group).loop_var, addresses, level=1 + on_panel
     )
     result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
-    return Stage(function, {"sums": result, "before": result, **activation_views(recipe, shape, tokens)})
+    views = {"sums": result, "before": result, **activation_views(recipe, shape, tokens)}
+
+    def expand(body: Any, given: Parameters) -> Any:
+        if recipe.zipped:
+            body = unzipping_dots(body, tokens)
+        if recipe.integer and target.primitives.picks_lanes:
+            body = _scaled_in_order(target, body)
+        return decoding(body, given) if decoding else body
+
+    return Stage(function, views, expand)
+
+
+def _scaled_in_order(target: Target, body: Any) -> Any:
+    """Each run is scaled before the next begins, or its scales and integer sums would wait on the stack."""
+
+    def pinned(store: Any) -> Any:
+        if not store.buffer.name.startswith("sums") or not isinstance(store.value, tirx.Add):
+            return store
+        return tirx.BufferStore(
+            store.buffer, target.primitives.in_order(store.value, reloads=False), store.indices
+        )
+
+    return tvm_ffi.structural_map(body, (tirx.BufferStore, pinned))
 
 
 def _chained(function: Any) -> Any:

@@ -1,6 +1,5 @@
 """The kernels that read a format's stored bytes. All others are shared among formats."""
 
-from dataclasses import replace
 from typing import Any
 
 from tvm import s_tir, te, tirx
@@ -33,11 +32,17 @@ def stream_kernel(target: Target, format: Format, tokens: int, rows: int) -> Ker
         indices = [tirx.min(run * per_run + i, lines - 1).astype("int64") for i in range(per_run)]
         return [first + i % streams * te.var("apart", "int64") + i // streams * CACHE_LINE for i in indices]
 
-    centred = zero_code(target, format) == 0
+    centred, decoding = zero_code(target, format) == 0, virtual.decoding(target, format, recipe)
     stage = scheduled_product(
-        target, recipe, shape, tokens, rows // target.lanes, centred=centred, fetched=fetched
+        target,
+        recipe,
+        shape,
+        tokens,
+        rows // target.lanes,
+        centred=centred,
+        fetched=fetched,
+        decoding=decoding,
     )
-    stage = replace(stage, expand=virtual.decoding(target, format, recipe))
     return Kernel(
         "stream", f"{virtual.PARAMETERS}, {PRODUCT_PARAMETERS}, int64_t apart", [stage], aliased=True
     )

@@ -21,6 +21,7 @@ class Target:
     tuning: tuple[str, ...] = ()  # corrections to those
     largest_unsigned_code: int = 255  # of weight bytes that the byte product takes as they are
     narrow_codes_are_faster: bool = False  # the byte product costs less for weights of few bits
+    zips: bool = False  # the byte product takes two tokens and two steps at once: see `Recipe.zipped`
 
     @property
     def has_bf16_dot(self) -> bool:
@@ -42,6 +43,7 @@ class Target:
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd", "avx512vnni", *_AVX2)
+_I8MM = ("i8mm", "bf16", "dotprod")
 _WIDE = ("x86-64-v4", ("-prefer-256-bit", "+fast-dpwssd"))
 
 # Within an architecture, the best comes first.
@@ -53,9 +55,7 @@ TARGETS = {
         Target("avxvnni", "x86_64", 8, 16, ("avxvnni", *_AVX2), "avx2:Vnni", "x86-64-v3", ("+fast-dpwssd",)),
         # vpmaddubsw saturates past two products of 128 and 127.
         Target("avx2", "x86_64", 8, 16, _AVX2, "avx2:Avx2", "x86-64-v3", (), 128, True),
-        Target(
-            "neon-i8mm", "aarch64", 4, 32, ("i8mm", "bf16", "dotprod"), "neon:I8mm", largest_unsigned_code=127
-        ),
+        Target("neon-i8mm", "aarch64", 4, 32, _I8MM, "neon:I8mm", largest_unsigned_code=127, zips=True),
         Target("neon", "aarch64", 4, 32, ("dotprod",), "neon:Neon", largest_unsigned_code=127),
         Target("generic", None, 4, 16, (), "portable:Portable", largest_unsigned_code=127),
     )

@@ -1,22 +1,15 @@
 """64-bit Arm."""
 
-from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
-from rowloom.schedules.vectors import Expr, byte_pattern, llvm, shim, shuffle, view_as
+from itertools import product
 
-# TVM cannot pass LLVM's bfloat vectors.
-_BFDOT = """
-    define <4 x float> @bfdot(<4 x float> %total, <4 x i32> %a, <4 x i32> %b) {
-      %x = bitcast <4 x i32> %a to <8 x bfloat>
-      %y = bitcast <4 x i32> %b to <8 x bfloat>
-      %sum = call <4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16(
-          <4 x float> %total, <8 x bfloat> %x, <8 x bfloat> %y)
-      ret <4 x float> %sum
-    }"""
+from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
+from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, shim, shuffle, unzipped, view_as
 
 
 class Neon(WithHalves):
     table_bytes = 64
     register_class = "w"
+    picks_lanes = True
 
     def search(self, table: bytes, index: Expr) -> Expr:
         parts = [byte_pattern(table[start : start + 16], 16) for start in range(0, len(table), 16)]
@@ -43,35 +36,39 @@ class Neon(WithHalves):
 
 
 class I8mm(Neon):
-    def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
-        """smmla multiplies 2 tokens by 2 rows over 8 columns, so all three operands are zipped for it."""
-        if len(totals) % 2:
-            return super().dot_bytes(totals, operands, largest)
-        let = operands.let
-
-        def zipped(first: Expr, second: Expr, element: str) -> list[Expr]:
-            sides = [view_as(element, first), view_as(element, second)]
-            picks = {"int32": ([0, 4, 1, 5], [2, 6, 3, 7]), "int64": ([0, 2], [1, 3])}[element]
-            return [let(view_as("int32", shuffle(sides, half))) for half in picks]
-
-        tokens, vectors = range(0, len(totals), 2), range(len(totals[0]))
-        squares = {(m, v): zipped(totals[m][v], totals[m + 1][v], "int64") for m in tokens for v in vectors}
+    def dot_zipped(self, totals: Totals, operands: Operands) -> Totals:
+        """smmla multiplies 2 tokens by 2 rows over 8 columns."""
+        let, tokens = operands.let, len(totals)
+        # A last token without a partner is multiplied twice over, and its totals are not zipped.
+        spare = [[constant(0, "int32", 4)] * len(totals[0]) for _ in range(2 * (tokens % 2))]
+        squares = totals[: tokens & -2] + spare
         for step in range(0, operands.steps, 2):
-            rows = [
-                zipped(operands.weights(v, step), operands.weights(v, step + 1), "int32") for v in vectors
-            ]
-            for m in tokens:
-                pair = let(
-                    view_as("int8", shuffle([operands.activations(m + i, step, 2) for i in (0, 1)], range(4)))
-                )
-                for v in vectors:
-                    squares[m, v] = [
-                        let(llvm("int32x4", "aarch64.neon.smmla", square, pair, view_as("int8", two_rows)))
-                        for square, two_rows in zip(squares[m, v], rows[v], strict=True)
-                    ]
-        for (m, v), (first, second) in squares.items():
-            totals[m][v], totals[m + 1][v] = zipped(first, second, "int64")
+            pairs = [operands.activations(m + step // 2 % 2, step & -4, 4) for m in range(0, tokens - 1, 2)]
+            if spare:
+                pairs.append(let(shuffle([operands.activations(tokens - 1, step, 2)] * 2, range(4))))
+            for v, half, (i, pair) in product(range(len(totals[0])), (0, 1), enumerate(pairs)):
+                sides = (view_as("int8", side) for side in (operands.weights(v, step + half), pair))
+                row = squares[2 * i + half]
+                row[v] = let(self.in_order(llvm("int32x4", "aarch64.neon.smmla", row[v], *sides)))
+        if spare:
+            totals[-1] = [t + unzipped(*halves)[0] for t, *halves in zip(totals[-1], *spare, strict=True)]
         return totals
 
-    def multiply_add_bf16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
-        return shim("float32x4", "bfdot", _BFDOT, total, weights, activations)
+    def dot_bf16(self, totals: Totals, operands: Operands) -> Totals:
+        def word(token: int, step: int) -> tuple[Expr, int]:
+            if operands.steps % 4:
+                return self.spread(operands, token, step), 0
+            return operands.activations(token, step & -4, 4), step % 4
+
+        return self.accumulate(totals, operands, lambda total, weights, at: _bfdot(total, weights, *at), word)
+
+
+def _bfdot(total: Expr, weights: Expr, activations: Expr, lane: int) -> Expr:
+    """In assembly, because LLVM does not find the form that picks a lane by itself."""
+    source = f"""
+        define <4 x float> @bfdot{lane}(<4 x float> %total, <4 x i32> %a, <4 x i32> %b) {{
+          %sum = call <4 x float> asm "bfdot $0.4s, $2.8h, $3.2h[{lane}]", "=w,0,w,w"(
+              <4 x float> %total, <4 x i32> %a, <4 x i32> %b)
+          ret <4 x float> %sum
+        }}"""
+    return shim("float32x4", f"bfdot{lane}", source, total, weights, activations)

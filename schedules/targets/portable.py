@@ -3,6 +3,8 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 
 from tvm import tirx
 
@@ -26,22 +28,28 @@ class Portable:
     table_bytes = 0
     search_ignores_high_bits = False
     register_class = ""  # of vectors, as inline assembly names it
+    picks_lanes = False  # activations stay in registers for several steps, so weights pass one at a time
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
 
-    def in_order(self, value: Expr) -> Expr:
-        """The same vector, computed just here. Left alone, LLVM loads far ahead and runs out of registers."""
+    def in_order(self, value: Expr, reloads: bool = True) -> Expr:
+        """The same vector, computed just here. Left alone, LLVM loads far ahead and runs out of registers.
+
+        With `reloads`, what was loaded before and is loaded again does not wait in a register.
+        """
         if not self.register_class:
             return value
         dtype = value.ty.dtype
         kind = f"<{dtype.lanes} x {'float' if 'float' in str(dtype) else f'i{dtype.bits}'}>"
+        name = f"keep_{dtype}" + "_loaded" * (not reloads)
+        effects = "" if reloads else "memory(inaccessiblemem: readwrite)"
         source = f"""
-            define {kind} @keep_{dtype}({kind} %value) {{
-              %same = call {kind} asm sideeffect "", "={self.register_class},0"({kind} %value)
+            define {kind} @{name}({kind} %value) {{
+              %same = call {kind} asm sideeffect "", "={self.register_class},0"({kind} %value) {effects}
               ret {kind} %same
             }}"""
-        return shim(str(dtype), f"keep_{dtype}", source, value, pure=False)
+        return shim(str(dtype), name, source, value, pure=False)
 
     # Dot products
 
@@ -49,19 +57,29 @@ class Portable:
         """One word of activations in every lane."""
         return tirx.Broadcast(operands.activations(token, step, 1), self.lanes)
 
-    def accumulate(self, totals: Totals, operands: Operands, multiply_add: Callable[..., Expr]) -> Totals:
-        """Apply `multiply_add(total, weights, activations)` over a tile, one step after another."""
+    def accumulate(
+        self,
+        totals: Totals,
+        operands: Operands,
+        multiply_add: Callable[..., Expr],
+        word: Callable[[int, int], Expr] | None = None,
+    ) -> Totals:
+        """Apply `multiply_add(total, weights, word(token, step))` over a tile, one step after another."""
         # A small tile has too few accumulators to hide the instruction's latency.
         size = len(totals) * len(totals[0])
         ways = max(1, min(4 // size, operands.steps // 4))
         zero = tirx.Broadcast(tirx.const(0, str(totals[0][0].ty.dtype).split("x")[0]), self.lanes)
         chains = [totals, *([[zero] * len(row) for row in totals] for _ in range(ways - 1))]
-        for step in range(operands.steps):
-            for token, row in enumerate(chains[step % ways]):
-                word = operands.let(self.spread(operands, token, step))
-                for vector, total in enumerate(row):
-                    total = multiply_add(total, operands.weights(vector, step), word)
-                    row[vector] = operands.let(self.in_order(total))
+        word = word or cache(lambda token, step: operands.let(self.spread(operands, token, step)))
+        turns = list(product(range(operands.steps), range(len(totals)), range(len(totals[0]))))
+        if self.picks_lanes:
+            # For few tokens a run's activations fit, where many vectors' half-decoded words would not.
+            held = 8 if len(totals) <= 2 < len(totals[0]) and "int" in str(zero.ty.dtype) else 1
+            turns.sort(key=lambda turn: (turn[0] // held, turn[2]))
+        for step, token, vector in turns:
+            row, activations = chains[step % ways][token], word(token, step)
+            total = multiply_add(row[vector], operands.weights(vector, step), activations)
+            row[vector] = operands.let(self.in_order(total))
         return [
             [sum(parts[1:], parts[0]) for parts in zip(*rows, strict=True)]
             for rows in zip(*chains, strict=True)
@@ -70,6 +88,10 @@ class Portable:
     def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
         """Four signed activation bytes a step, times weights in [0, largest], or signed if that is None."""
         return self.accumulate(totals, operands, self.multiply_add_bytes)
+
+    def dot_zipped(self, totals: Totals, operands: Operands) -> Totals:
+        """Signed bytes, with all three operands as `Recipe.zipped` says. Only targets that zip have it."""
+        raise NotImplementedError
 
     def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
         left, right = (view_as("int16", words) for words in (weights, activations))
