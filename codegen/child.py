@@ -36,7 +36,7 @@ class Child:
                 raise ChildProcessError(f"no answer in {timeout:.0f} s")
             answer = pickle.load(self._process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise ChildProcessError(f"the process ended with status {self._process.wait()}") from None
+            raise ChildProcessError("it crashed or hung") from None
         if isinstance(answer, RowloomError):
             raise answer
         return answer
@@ -44,7 +44,11 @@ class Child:
     def kill(self) -> None:
         self._process.kill()
 
-    def close(self) -> None:
+    def close(self, grace: float = 0) -> None:
+        """The child has `grace` seconds to finish its call and end by itself."""
+        with contextlib.suppress(BrokenPipeError, subprocess.TimeoutExpired):
+            self._process.stdin.close()
+            self._process.wait(grace)
         self.kill()
         with contextlib.suppress(BrokenPipeError), self._process:
             pass

@@ -5,6 +5,7 @@ import os
 
 from rowloom.codegen import build, progress
 from rowloom.codegen.library.cpu import this_cpu
+from rowloom.codegen.library.machine import find_targets, require_target
 from rowloom.codegen.model_source import resolve_model
 from rowloom.codegen.tuning.demand import demand_of_model
 from rowloom.codegen.tuning.record import THREADS, Kernel
@@ -15,6 +16,7 @@ from rowloom.runtime.hyperparameters import Hyperparameters
 from rowloom.runtime.kernels import Kernels
 from rowloom.runtime.model import Model
 from rowloom.runtime.threads import default_threads
+from rowloom.schedules.formats import FORMATS
 
 SLOW_LOAD_BYTES = 1 << 30
 
@@ -31,6 +33,13 @@ def load_model(
     # A model that cannot run is refused before the wait for its kernels.
     architecture_of(file)
     Hyperparameters(file, context)
+    for tensor in file.tensors.values():
+        if tensor.type.name not in FORMATS:
+            raise file.error(
+                f"tensor {tensor.name!r} is {tensor.type.name}, which has no kernels; "
+                "`codegen info` lists the formats"
+            )
+    require_target(find_targets(target)[-1], this_cpu(), "use --target native")
     kernels = Kernels.load(build(target, formats_in(file), threads=threads))
     threads, prompt_threads = (threads, None) if threads else _tuned_threads(file, kernels)
 

@@ -1,6 +1,7 @@
 """Progress and remarks, on stderr."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -46,3 +47,16 @@ def track(items: Sequence[T], description: str) -> Iterator[T]:
         for item in items:
             yield item
             advance(1)
+
+
+@contextmanager
+def timed_bar(description: str, start: float, seconds: float) -> Iterator[Callable[[], None]]:
+    """A bar for work that ends by the clock. Yields the function that brings it up to date."""
+    with bar(description, seconds) as advance:
+
+        def tick() -> None:
+            nonlocal start
+            last, start = start, time.monotonic()
+            advance(start - last)
+
+        yield tick

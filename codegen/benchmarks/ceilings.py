@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,65 +18,73 @@ from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
 
-RUNS, REPEATS, TRIES = 4, 20_000, 5
-READ_BYTES, FETCH_BYTES = 1 << 29, 8192
+RUNS, STEPS, REPEATS, TRIES = 4, 8, 20_000, 5
+READ_BYTES, FETCH_BYTES = 1 << 29, 4096
+WAYS_TO_READ = ((1, True), (2, False), (4, True))  # streams for each thread, and whether it prefetches
 
 
-@dataclass(frozen=True)
 class Ceilings:
-    multiply_adds: dict[str, float]  # by `Recipe.element`
-    read_bytes: float
+    def __init__(self, target: Target, threads: int) -> None:
+        self._target, self._threads = target, threads
+        self._tile = (6, 2) if target.registers == 32 else (4, 2)
+        narrowest = 15 if target.narrow_codes_are_faster else target.largest_unsigned_code
+        recipes = [Recipe("int8", largest=narrowest), Recipe("f32"), *[Recipe("bf16")] * target.has_bf16_dot]
+        here = target.name, host_platform()
+        self._peaks = {r: Unit(*here, "ceilings:multiply_kernel", (r, *self._tile, RUNS)) for r in recipes}
+        self._reads = [Unit(*here, "ceilings:read_kernel", way) for way in WAYS_TO_READ]
+        units = [*self._peaks.values(), *self._reads]
+        compile_units(units)
+        with tempfile.TemporaryDirectory() as folder:
+            objects = [unit.stem.with_suffix(".o") for unit in units]
+            path = link(host_platform(), objects, "ceilings", Path(folder), ["peak_*", "read_*"])
+            self._library = ctypes.CDLL(str(path))
+        self._data = reserve(READ_BYTES, "measuring bandwidth", "free some memory")
+        self._data[:] = 1
+        self._totals = [np.zeros(1 << 12, np.uint8) for _ in range(threads)]
 
+    @cached_property
+    def multiply_adds(self) -> dict[str, float]:
+        """By `Recipe.element`. The best of a few tries, since noise only ever slows a core."""
+        return {recipe.element: max(self._multiply(recipe) for _ in range(TRIES)) for recipe in self._peaks}
 
-def measure_ceilings(target: Target, threads: int) -> Ceilings:
-    """The best of a few tries, since noise only ever slows a machine."""
-    tokens, vectors = (6, 2) if target.registers == 32 else (4, 2)
-    narrowest = 15 if target.narrow_codes_are_faster else target.largest_unsigned_code
-    recipes = [Recipe("int8", largest=narrowest), Recipe("f32"), *[Recipe("bf16")] * target.has_bf16_dot]
-    here = target.name, host_platform()
-    peaks = {r: Unit(*here, "ceilings:multiply_kernel", (r, tokens, vectors, RUNS)) for r in recipes}
-    reads = [Unit(*here, "ceilings:read_kernel", way) for way in ((1, True), (2, False), (4, True))]
-    units = [*peaks.values(), *reads]
-    compile_units(units)
-    with tempfile.TemporaryDirectory() as folder:
-        objects = [unit.stem.with_suffix(".o") for unit in units]
-        library = ctypes.CDLL(
-            str(link(host_platform(), objects, "ceilings", Path(folder), ["peak_*", "read_*"]))
+    def read_bytes(self) -> float:
+        """The best way's rate just now. It can halve from one minute to the next on a shared machine."""
+        return max(map(self._read, self._reads))
+
+    def _multiply(self, recipe: Recipe) -> float:
+        kernel, zeros = self._library[self._peaks[recipe].symbol("peak")], np.zeros(1 << 14, np.uint8)
+        seconds = self._time(
+            lambda i: kernel(_address(zeros), _address(zeros), _address(self._totals[i]), REPEATS)
         )
-    data = reserve(READ_BYTES, "measuring bandwidth", "free some memory")
-    data[:] = 1
-    zeros, totals = np.zeros(1 << 14, np.uint8), np.zeros((threads, 1 << 12), np.uint8)
+        per_step = recipe.depth * self._tile[0] * self._tile[1] * self._target.lanes
+        return self._threads * REPEATS * RUNS * STEPS * per_step / seconds
 
-    def address(array: np.ndarray) -> ctypes.c_void_p:
-        return ctypes.c_void_p(array.ctypes.data + -array.ctypes.data % 64)
-
-    def multiplying(recipe: Recipe) -> float:
-        kernel = library[peaks[recipe].symbol("peak")]
-        seconds = _fastest(
-            threads, lambda i: kernel(address(zeros), address(zeros), address(totals[i]), REPEATS)
+    def _read(self, unit: Unit) -> float:
+        kernel, streams, share = (
+            self._library[unit.symbol("read")],
+            unit.arguments[0],
+            READ_BYTES // self._threads,
         )
-        return threads * REPEATS * RUNS * 8 * recipe.depth * tokens * vectors * target.lanes / seconds
-
-    def reading(unit: Unit) -> float:
-        kernel, streams, share = library[unit.symbol("read")], unit.arguments[0], READ_BYTES // threads
         lines = share // streams // CACHE_LINE - 3  # so that streams do not share cache sets
-        starts = [data[i * share :] for i in range(threads)]
-        ahead = [address(start[FETCH_BYTES // streams :]) for start in starts]
-        seconds = _fastest(threads, lambda i: kernel(address(starts[i]), address(totals[i]), lines, ahead[i]))
-        return float(threads * streams * lines * CACHE_LINE / seconds)
 
-    return Ceilings({recipe.element: multiplying(recipe) for recipe in recipes}, max(map(reading, reads)))
+        def read(ith: int) -> None:
+            start = self._data[ith * share :]
+            kernel(_address(start), _address(self._totals[ith]), lines, _address(start[FETCH_BYTES:]))
+
+        return float(self._threads * streams * lines * CACHE_LINE / self._time(read))
+
+    def _time(self, work: Callable[[int], object]) -> float:
+        together = threading.Barrier(self._threads)
+
+        def timed(ith: int) -> tuple[float, float]:
+            together.wait()
+            start = time.perf_counter()
+            work(ith)
+            return start, time.perf_counter()
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            return float(np.ptp(list(pool.map(timed, range(self._threads)))))
 
 
-def _fastest(threads: int, work: Callable[[int], object]) -> float:
-    together = threading.Barrier(threads)
-
-    def timed(ith: int) -> tuple[float, float]:
-        together.wait()
-        start = time.perf_counter()
-        work(ith)
-        return start, time.perf_counter()
-
-    with ThreadPoolExecutor(threads) as pool:
-        spans = [np.array(list(pool.map(timed, range(threads)))) for _ in range(TRIES)]
-    return float(min(span.max() - span.min() for span in spans))
+def _address(array: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data + -array.ctypes.data % CACHE_LINE)

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.benchmarks.llama_bench import LlamaBench, PeerFailure
 from rowloom.codegen.benchmarks.results import Result, Setting, Speed, Workload
 from rowloom.codegen.progress import note
+from rowloom.codegen.tuning.demand import multiplied_tensors
 from rowloom.runtime.gguf_file import GgufFile
 from rowloom.runtime.model import Model
 
@@ -34,15 +36,20 @@ def compare(
     repetitions: int,
     peers: Sequence[LlamaBench],
     files: Sequence[Path],
+    ceilings: Ceilings | None,
     advance: Callable[[float], None],
 ) -> None:
     """Fill in results whose workloads have one depth. The peers run each of `files`."""
+    with GgufFile.open(model.path) as file:
+        weight_bytes = sum(tensor.data.size * share for tensor, share in multiplied_tensors(file))
     contenders = {setting: peer for peer in peers for setting in peer.settings(files)}
     for result in results:
         time_workload(model, result.workload._replace(generated=min(1, result.workload.generated)))
     for _ in range(repetitions):
         for result in results:
             result.ours.samples.append(time_workload(model, result.workload))
+            if ceilings and result.workload.generated:
+                result.read_shares.append(result.ours.samples[-1] * weight_bytes / ceilings.read_bytes())
         for setting, peer in contenders.items():
             _time_peer(peer, setting, results)
         contenders = {setting: peer for setting, peer in contenders.items() if _can_win(setting, results)}

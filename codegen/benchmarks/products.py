@@ -30,8 +30,9 @@ class ProductSpeed:
     format: str
     layout: str  # that it ran in
     tokens: int
-    multiply_adds: float  # a second, as are the next two
+    multiply_adds: float  # a second, as are the next three
     read_bytes: float
+    read_ceiling: float
     peer_multiply_adds: float | None
     ceiling: str  # the lower of "memory" and the operands' multiply-add rate
     share: float
@@ -68,32 +69,37 @@ def measure_products(
                 np.random.default_rng(0).standard_normal((tokens, COLS), np.float32),
                 tokens * ROWS * COLS,
             )
-            floors = {"memory": size / ceilings.read_bytes, element: work / ceilings.multiply_adds[element]}
-            ceiling = max(floors, key=floors.__getitem__)
-            count = max(1, round(SECONDS_PER_TRY / floors[ceiling] / 2))
-            ours, theirs = [], []
+            computing = work / ceilings.multiply_adds[element]
+            once = min(time_products(kernels, weights.take(1), x, threads) for _ in range(2))
+            count = max(1, round(SECONDS_PER_TRY / once))
+            ours, theirs, rates = [], [], [ceilings.read_bytes()]
             for _ in range(1 + repetitions):  # the first only warms up
+                # The bandwidth drifts, so where it may be the ceiling it takes turns too.
+                if size / rates[0] > computing / 1.5:
+                    rates.append(ceilings.read_bytes())
                 ours.append(time_products(kernels, weights.take(count), x, threads))
                 if peer and None not in theirs:
                     time.sleep(SETTLING_SECONDS)
                     theirs.append(peer.seconds(format, ROWS, COLS, tokens, threads, count))
                     time.sleep(SETTLING_SECONDS)
             seconds, others = statistics.median(ours[1:]), [each for each in theirs[1:] if each]
-            peer_rate = work * count / statistics.median(others) if others else None
+            floors = {"memory": size / statistics.median(rates), element: computing}
+            ceiling = max(floors, key=floors.__getitem__)
             yield ProductSpeed(
-                format,
-                layout,
-                tokens,
-                work / seconds,
-                size / seconds,
-                peer_rate,
-                ceiling,
-                floors[ceiling] / seconds,
+                format=format,
+                layout=layout,
+                tokens=tokens,
+                multiply_adds=work / seconds,
+                read_bytes=size / seconds,
+                read_ceiling=statistics.median(rates),
+                peer_multiply_adds=work * count / statistics.median(others) if others else None,
+                ceiling=ceiling,
+                share=floors[ceiling] / seconds,
             )
 
 
 def as_json(speeds: Sequence[ProductSpeed], ceilings: Ceilings) -> str:
-    return json.dumps({"ceilings": asdict(ceilings), "products": list(map(asdict, speeds))}, indent=2)
+    return json.dumps({"ceilings": ceilings.multiply_adds, "products": list(map(asdict, speeds))}, indent=2)
 
 
 def as_table(speeds: Sequence[ProductSpeed], ceilings: Ceilings) -> str:
@@ -110,7 +116,13 @@ def as_table(speeds: Sequence[ProductSpeed], ceilings: Ceilings) -> str:
             [speeds[first].format, speeds[first].layout, *map(cell, speeds[first : first + len(counts)])]
         )
     rates = ", ".join(f"{element} {rate / 1e9:.0f}" for element, rate in ceilings.multiply_adds.items())
+    reads = [speed.read_ceiling / 1e9 for speed in speeds]
     legend = f"G multiply-adds/s on {ROWS} x {COLS} (share of the lower ceiling), and any ratio to the peer."
     return "\n".join(
-        [markdown(rows), "", legend, f"Ceilings: {rates} G/s; memory {ceilings.read_bytes / 1e9:.1f} GB/s."]
+        [
+            markdown(rows),
+            "",
+            legend,
+            f"Ceilings: {rates} G/s; memory {min(reads):.0f} to {max(reads):.0f} GB/s.",
+        ]
     )

@@ -14,7 +14,8 @@ CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def as_table(results: Sequence[Result], versions: Versions) -> str:
-    heading = ["model", "target", "threads", "test", "t/s"]
+    shares = any(result.read_share for result in results)
+    heading = ["model", "target", "threads", "test", "t/s", *["of bandwidth"] * shares]
     rows = [[*heading, "peer t/s", "ratio", "fastest peer setting"] if versions else heading]
     for result in results:
         row = [
@@ -23,6 +24,7 @@ def as_table(results: Sequence[Result], versions: Versions) -> str:
             str(result.threads),
             result.workload.name,
             _spread(result.ours),
+            *[f"{result.read_share:.0%}" if result.read_share else "-"] * shares,
         ]
         if best := result.best_peer:
             row += [_spread(result.peers[best]), f"{result.ratio:.2f}", _describe(best, result, versions)]
@@ -42,6 +44,7 @@ def as_json(results: Sequence[Result], versions: Versions) -> str:
             **dict(zip(("n_prompt", "n_gen", "n_depth"), result.workload, strict=True)),
             "test": result.workload.name,
             **_statistics(result.ours),
+            **({"bandwidth_share": result.read_share} if result.read_share else {}),
         }
         peers = [
             {

@@ -50,7 +50,12 @@ class Result:
     threads: int
     workload: Workload
     ours: Speed = field(default_factory=Speed)
+    read_shares: list[float] = field(default_factory=list)  # of the bandwidth, that the weights took
     peers: dict[Setting, Speed] = field(default_factory=dict)
+
+    @property
+    def read_share(self) -> float | None:
+        return statistics.median(self.read_shares) if self.read_shares else None
 
     @property
     def best_peer(self) -> Setting | None:

@@ -45,6 +45,9 @@ def bench(
         Option("--twin", metavar="FILE,...", help="Each model's base or interleaved twin, for the peers."),
     ] = None,
     plot: Annotated[Path | None, Option("--plot", help="Also draw a chart: .png, .svg or .pdf.")] = None,
+    bandwidth: Annotated[
+        bool, Option("--bandwidth", help="Also give generation as a share of the memory's read rate.")
+    ] = False,
     target: options.TargetOption = "native",
     no_repack: options.NoRepackOption = False,
     kernels: Annotated[
@@ -56,7 +59,7 @@ def bench(
 ) -> None:
     """Measure a model's speed in tokens per second, as llama-bench does. A count of 0 skips a test."""
     if kernels:
-        if specs or twins or plot or lengths or depths or len(against or ()) > 1:
+        if specs or twins or bandwidth or plot or lengths or depths or len(against or ()) > 1:
             raise RowloomError(
                 "--kernels takes --formats, -p, -t, -r, -o, --target, --no-repack and one --against"
             )
@@ -68,10 +71,12 @@ def bench(
         raise RowloomError("--formats needs --kernels; a model's formats come from its file")
 
     from rowloom.codegen.benchmarks import models, report
+    from rowloom.codegen.benchmarks.ceilings import Ceilings
     from rowloom.codegen.benchmarks.llama_bench import LlamaBench
     from rowloom.codegen.benchmarks.results import Result, Workload
     from rowloom.codegen.loading import load_model
     from rowloom.codegen.model_source import resolve_model
+    from rowloom.schedules.targets import TARGETS
 
     tests = [(count, 0) for count in _numbers(prompts, 512, "-p") if count]
     tests += [(0, count) for count in _numbers(lengths, 128, "-n") if count]
@@ -97,6 +102,8 @@ def bench(
             load_model(group[0], team, target, not no_repack, context) as model,
             bar(f"Timing {group[0].name}", len(starts) * repetitions) as advance,
         ):
+            measured = bandwidth and any(generated for _, generated in tests)
+            ceilings = Ceilings(TARGETS[model.kernels.target], model.threads) if measured else None
             for depth in starts:
                 workloads = [Workload(*test, depth) for test in tests]
                 some = [
@@ -109,7 +116,7 @@ def bench(
                     )
                     for each in workloads
                 ]
-                models.compare(model, some, repetitions, peers, group, advance)
+                models.compare(model, some, repetitions, peers, group, ceilings, advance)
                 results += some
 
     versions = {peer.program: peer.version for peer in peers}
@@ -132,7 +139,7 @@ def _bench_kernels(
 ) -> None:
     from rowloom.codegen import build
     from rowloom.codegen.benchmarks import products
-    from rowloom.codegen.benchmarks.ceilings import measure_ceilings
+    from rowloom.codegen.benchmarks.ceilings import Ceilings
     from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
     from rowloom.runtime import Kernels
     from rowloom.runtime.tensor_types import tensor_type
@@ -145,7 +152,7 @@ def _bench_kernels(
             if formats
             else library.manifest["formats"]
         )
-        ceilings = measure_ceilings(TARGETS[library.target], threads)
+        ceilings = Ceilings(TARGETS[library.target], threads)
         speeds = list(
             products.measure_products(library, names, counts, threads, repetitions, ceilings, peer, repack)
         )

@@ -43,6 +43,13 @@ def runs_here(target: Target) -> bool:
     return this_cpu().runs(target)
 
 
+def require_target(target: Target, cpu: Cpu, way_out: str) -> None:
+    if lacking := [feature for feature in target.features if feature not in cpu.features]:
+        raise RowloomError(
+            f"{target.name} needs {lacking[0]}, which {cpu.model} or its system lacks; {way_out}"
+        )
+
+
 def find_targets(names: str | Sequence[str], cpu: Cpu | None = None) -> list[Target]:
     """Targets by name, in any case, the best first. `native` is the best for `cpu`, or this machine."""
     wanted = {name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names)}

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rowloom.codegen.files.plan import READ_BY_ROW
-from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.gguf_file import GgufFile, StoredTensor
 from rowloom.runtime.tensor_types import FASTER_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.tiles import shape_class
@@ -31,16 +31,24 @@ def demand_of_formats(names: Iterable[str]) -> Demand:
     return _gathered((tensor_type(name.strip()).name, *shape) for name in names for shape in shapes)
 
 
-def demand_of_model(file: GgufFile) -> Demand:
+def multiplied_tensors(file: GgufFile) -> Iterator[tuple[StoredTensor, float]]:
+    """A model's matrices, each with the share of it that one token goes through."""
     used = file.integer(f"{file.text('general.architecture')}.expert_used_count", 0)
-    matrices = []
     for name, tensor in file.tensors.items():
         looked_up = READ_BY_ROW.search(name) and "output.weight" in file.tensors
         if len(tensor.shape) > 1 and tensor.type.name in FORMATS and not looked_up:
-            cols, rows, copies = *tensor.shape[:2], math.prod(tensor.shape[2:])
-            share = min(1, used / copies) if used else 1
-            matrices.append((tensor.type.name, Shape(rows, cols, share), round(rows * cols * copies * share)))
-    demand = _gathered(matrices)
+            yield tensor, min(1, used / math.prod(tensor.shape[2:])) if used else 1
+
+
+def demand_of_model(file: GgufFile) -> Demand:
+    demand = _gathered(
+        (
+            tensor.type.name,
+            Shape(tensor.shape[1], tensor.shape[0], share),
+            math.ceil(math.prod(tensor.shape) * share),
+        )
+        for tensor, share in multiplied_tensors(file)
+    )
     least = SMALLEST_SHARE * sum(shapes.total() for shapes in demand.values())
     return {key: shapes for key, shapes in demand.items() if shapes.total() >= least}
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 Timer = Callable[[], float]  # seconds for one sample
 LEAST_GAIN = 1.015
+LEAST_MEMORY_GAIN = 1.05  # what reads memory fastest changes with the load that others put on it
 MOST_LOSS = 0.97
 # After so many rounds, a candidate needs this median speed-up to go on.
 HURDLES = {1: 0.7, 3: 0.97, 7: 1.005, 13: LEAST_GAIN}
@@ -24,7 +25,7 @@ def speed_up(incumbent: Timer, candidate: Timer, turn: int) -> float:
     return old / new
 
 
-def wins(incumbent: Timer, candidate: Timer) -> bool:
+def wins(incumbent: Timer, candidate: Timer, least_gain: float = LEAST_GAIN) -> bool:
     """Whether the candidate is faster by more than the noise."""
     gains: list[float] = []
     for turn in range(ROUNDS):
@@ -36,7 +37,7 @@ def wins(incumbent: Timer, candidate: Timer) -> bool:
             return False
         if len(gains) >= 7 and min(gains) > 1.1:
             break
-    return statistics.median(gains) >= LEAST_GAIN
+    return statistics.median(gains) >= least_gain
 
 
 def holds(incumbent: Timer, candidate: Timer) -> bool:

@@ -1,7 +1,7 @@
 """The work that candidates are timed and checked on. Each job knows its inputs and its right result."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ Floats = NDArray[np.float32]
 CHECKED_ROWS = 48  # at either end of a matrix: whole groups of any format
 
 
+@lru_cache(32)
 def _normal(*shape: int) -> Floats:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 

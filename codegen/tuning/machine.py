@@ -1,9 +1,7 @@
 """The machine that candidates are linked for and run on: this one, or the one behind an RPC server."""
 
 import itertools
-import math
 import re
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,9 +17,8 @@ from rowloom.codegen.library.units import Compiler
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.threads import MAX_THREADS, default_threads
 
-PATIENCE_SECONDS = 30.0  # for any one answer
-# The server ends a session after this long, and with it a candidate that hangs.
-SESSION_SECONDS = 90
+CALL_SECONDS = 20  # for a candidate to return
+PATIENCE_SECONDS = 60  # for any one answer, which may take uploads
 EXPORTS = ("__tvm_ffi_*",)
 
 
@@ -31,7 +28,7 @@ class Machine:
             raise RowloomError(f"{address!r} is no address; give --rpc as HOST:PORT")
         self.address, self._work, self._numbers = address, work, itertools.count()
         self._child: Child | None = None
-        self._compiler, self._started = Compiler(), -math.inf
+        self._compiler = Compiler()
         self.cpu, self.threads, self.platform = this_cpu(), default_threads(), host_platform()
         if address:
             try:
@@ -58,16 +55,11 @@ class Machine:
 
     def ask(self, method: str, *arguments: object) -> Any:
         """Call a method of `Rig`. After a ChildProcessError, the next call starts a new one."""
-        patience, remaining = PATIENCE_SECONDS, self._started + SESSION_SECONDS - time.monotonic()
-        if self.address and remaining < patience:
-            self._stop_rig()
         if not self._child:
-            sizes = map(str, (SESSION_SECONDS, max(self.cpu.cache_bytes)))
-            self._child = Child("rowloom.codegen.tuning.rig", self.address or "", *sizes, silent=True)
-            # The server takes one session at a time, and the last may hang.
-            patience, self._started = patience + max(0, remaining) * bool(self.address), time.monotonic()
+            settings = self.address or "", str(max(self.cpu.cache_bytes))
+            self._child = Child("rowloom.codegen.tuning.rig", *settings, silent=True)
         try:
-            return self._child.ask(method, *arguments, timeout=patience)
+            return self._child.ask(method, *arguments, timeout=PATIENCE_SECONDS)
         except ChildProcessError:
             self._stop_rig()
             raise
@@ -89,7 +81,7 @@ class Machine:
     def _new_folder(self) -> Path:
         folder = self._work / str(next(self._numbers))
         folder.mkdir()
-        render("tuning", folder, max_threads=MAX_THREADS)
+        render("tuning", folder, max_threads=MAX_THREADS, call_seconds=CALL_SECONDS)
         return folder
 
     def _link(self, platform: Platform, folder: Path, sources: list[Path], kernels: list[Path]) -> Path:
@@ -100,7 +92,7 @@ class Machine:
 
     def _stop_rig(self) -> None:
         if self._child:
-            self._child.close()
+            self._child.close(grace=2)  # a call that is cut off would end an RPC server
         self._child = None
 
     def close(self) -> None:

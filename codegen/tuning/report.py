@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from rowloom.codegen.benchmarks.ceilings import measure_ceilings
+from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.table import markdown
 from rowloom.codegen.tuning.record import ATTENTION, MATMUL, Record, ThreadCounts
@@ -47,7 +47,7 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
 
     shown, ceilings = (
         [record for record in records if record.speeds.keys() >= {*WORKLOADS}],
-        cache(measure_ceilings),
+        cache(Ceilings),
     )
 
     def ceiling(record: Record, workload: str) -> float:
@@ -57,7 +57,7 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
         limits = ceilings(target, record.threads)
         if workload == "prompt":
             return limits.multiply_adds[exact_recipe(target, format).element] / 1e9
-        return limits.read_bytes * format.rows * format.columns / format.block_bytes / 1e9
+        return limits.read_bytes() * format.rows * format.columns / format.block_bytes / 1e9
 
     figure = Figure(figsize=(11, 1.6 + 0.5 * len(shown)), layout="constrained")
     places = range(len(shown))
@@ -65,7 +65,7 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
         for offset, side, colour in ((-0.2, "before", "#b8c4ce"), (0.2, "after", "#2f6f9f")):
             speeds = [getattr(record.speeds[workload], side) for record in shown]
             axes.barh([place + offset for place in places], speeds, 0.4, color=colour, label=side)
-        axes.scatter([ceiling(r, workload) for r in shown], places, 400, "black", "|", label="ceiling")
+        axes.scatter([ceiling(r, workload) for r in shown], places, 400, "black", marker="|", label="ceiling")
         axes.set_xlabel(f"{workload}, G multiply-adds/s")
         axes.spines[["top", "right"]].set_visible(False)
     axes.set_yticks(places, [f"{record.kernel}, {record.target}" for record in shown])

@@ -22,15 +22,11 @@ MOST_LAYERS = 32
 
 
 class Rig:
-    def __init__(self, address: str, session_seconds: int, cache_bytes: int) -> None:
+    def __init__(self, address: str, cache_bytes: int) -> None:
         host, _, port = address.rpartition(":")
-        self.session = (
-            rpc.connect(host.strip("[]"), int(port), session_timeout=session_seconds)
-            if address
-            else rpc.LocalSession()
-        )
+        self.session = rpc.connect(host.strip("[]"), int(port)) if address else rpc.LocalSession()
         self.load, self.reference = cache(self._load), cache(Kernels.load)
-        self.inputs, self.matrices = lru_cache(16)(self._inputs), lru_cache(6)(self._matrices)
+        self.inputs, self.matrices = lru_cache(64)(self._inputs), lru_cache(6)(self._matrices)
         self.workspace, self.turn = self._empty(1), 0
         self.cold_bytes = min(max(8 * cache_bytes, 64 << 20), 1 << 30)
         self.repeats: dict[Job, int] = {}
@@ -123,5 +119,5 @@ class Rig:
 
 
 if __name__ == "__main__":
-    rig = Rig(sys.argv[1], *map(int, sys.argv[2:]))
+    rig = Rig(sys.argv[1], int(sys.argv[2]))
     serve(lambda method, *arguments: getattr(rig, method)(*arguments))

@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from rowloom.codegen.library.builder import build
 from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.progress import note
 from rowloom.codegen.tuning import duel, store
@@ -23,7 +22,11 @@ REPORT_ROUNDS = 7
 
 
 class Search:
-    def __init__(self, machine: Machine, target: Target, threads: int, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, machine: Machine, target: Target, threads: int, reference: Path, tick: Callable[[], None]
+    ) -> None:
+        """`reference` is a build that runs here. It decodes the weights that results are checked against."""
+        self.reference = reference
         self.machine, self.target, self.threads, self.tick = machine, target, threads, tick
         mine = [
             r for r in store.stored_records(machine.cpu) if (r.target, r.threads) == (target.name, threads)
@@ -81,8 +84,9 @@ class Search:
             [partial(self._seconds, subject, side, tokens) for side in sides]
             for tokens in knob.judged_at(*sides)
         )
+        least = duel.LEAST_MEMORY_GAIN if knob.judged_at(*sides)[0] == GENERATION else duel.LEAST_GAIN
         try:
-            return duel.wins(*first) and all(duel.holds(*timers) for timers in others)
+            return duel.wins(first[0], first[1], least) and all(duel.holds(*timers) for timers in others)
         except ChildProcessError as error:
             note(f"Skipping a candidate for {subject.kernel}: {error}")
             return False
@@ -110,11 +114,10 @@ class Search:
     def _is_right(self, subject: Subject, settings: Settings) -> bool:
         (library,) = self._link(subject, [settings])
         if (key := (library, settings)) not in self._verdicts:
-            formats = subject.library(settings, self._schedule(subject))[0]
-            reference = build("native", formats, tuning=False)
             try:
                 if not all(
-                    self.machine.ask("is_right", library, job, reference) for job in subject.checks(settings)
+                    self.machine.ask("is_right", library, job, self.reference)
+                    for job in subject.checks(settings)
                 ):
                     raise ChildProcessError("its results are wrong")
                 self._verdicts[key] = True

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import filelock
 
+from rowloom.codegen.library.builder import build
 from rowloom.codegen.library.contents import find_formats
 from rowloom.codegen.library.cpu import Cpu
-from rowloom.codegen.library.machine import find_platform, find_targets
+from rowloom.codegen.library.machine import find_targets, require_target
 from rowloom.codegen.model_source import resolve_model
-from rowloom.codegen.progress import bar, note
+from rowloom.codegen.progress import note, timed_bar
 from rowloom.codegen.tuning import store
 from rowloom.codegen.tuning.demand import COMMON_FORMATS, Demand, demand_of_formats, demand_of_model
 from rowloom.codegen.tuning.jobs import Heads
@@ -27,7 +28,7 @@ from rowloom.runtime.hyperparameters import Hyperparameters
 from rowloom.runtime.threads import thread_count
 
 USUAL_HEADS = Heads(32, 8, 128)
-CLOSING_SECONDS = 1.5  # for the candidate in work and the last comparison
+CLOSING_SECONDS = 2  # for the candidate in work and the last comparison
 
 
 def tune(
@@ -45,27 +46,20 @@ def tune(
         target, *others = find_targets(target_name, machine.cpu)
         if others:
             raise RowloomError("tune one target at a time")
-        find_platform(machine.platform.name, [target])
-        if lacking := set(target.features) - set(machine.cpu.features):
-            raise RowloomError(
-                f"{machine.cpu.model} lacks {min(lacking)}; tune {target.name} elsewhere, or use --rpc"
-            )
+        require_target(target, machine.cpu, "tune on a machine that has it, or with --rpc")
         team = machine.threads if threads is None else thread_count(threads)
         choose_threads = threads is None and model is not None
         subjects = subjects_of(demand, heads, target, machine.cpu.hardware, team, choose_threads)
-        with _alone(machine.cpu), bar(f"Tuning {target.name} on {team} threads", budget) as advance:
-            shown = time.monotonic()
-
-            def tick() -> None:
-                nonlocal shown
-                advance(-shown + (shown := time.monotonic()))
-
-            search = Search(machine, target, team, tick)
-            if again:
-                search.records = {
-                    kernel: replace(record, searched=()) for kernel, record in search.records.items()
-                }
-            search.run(subjects, shown + budget - CLOSING_SECONDS)
+        with _alone(machine.cpu):
+            start = time.monotonic()
+            reference = build("native", {format for format, _, _ in demand})
+            with timed_bar(f"Tuning {target.name} on {team} threads", start, budget) as tick:
+                search = Search(machine, target, team, reference, tick)
+                if again:
+                    search.records = {
+                        kernel: replace(record, searched=()) for kernel, record in search.records.items()
+                    }
+                search.run(subjects, start + budget - CLOSING_SECONDS)
     if left := sum(len(search.unsearched(subject)) for subject in subjects):
         note(f"The budget ended with {left} knobs to search; run the same command to go on.")
     return machine.cpu, [search.records[each.kernel] for each in subjects if each.kernel in search.records]

@@ -129,3 +129,28 @@ def test_bad_requests_name_their_cause(model, peer, codegen, tmp_path):
         assert message in codegen("bench", "-m", model, *flags, status=status)
     errors = codegen("bench", "-m", unreadable, "-p", "2", "-n", "0", "--against", peer, status=1)
     assert "failed to load model" in errors and "no peer ran any test" in errors
+
+
+def test_generation_as_a_share_of_the_bandwidth(model, codegen):
+    prompt, generation = json.loads(
+        codegen("bench", "-m", model, "-p", 4, "-n", 2, "-r", 1, "--bandwidth", "-o", "json")
+    )
+    assert "bandwidth_share" not in prompt and generation["bandwidth_share"] > 0
+
+
+def test_kernels_beside_their_ceilings(codegen):
+    report = json.loads(
+        codegen("bench", "--kernels", "--formats", "q8_0", "-p", "1,64", "-r", 1, "-o", "json")
+    )
+    assert [(row["format"], row["layout"], row["tokens"]) for row in report["products"]] == [
+        ("Q8_0", "Q8_0_R8", 1),
+        ("Q8_0", "Q8_0_R8", 64),
+    ]
+    for row in report["products"]:
+        shares = row["read_bytes"] / row["read_ceiling"], row["multiply_adds"] / report["ceilings"]["int8"]
+        assert row["share"] == pytest.approx(max(shares))
+        assert row["read_bytes"] / row["multiply_adds"] == pytest.approx(34 / 32 / row["tokens"])
+
+
+def test_a_peer_that_is_no_ggml(codegen, peer):
+    assert "no ggml" in codegen("bench", "--kernels", "--against", peer, status=1)

@@ -1,0 +1,159 @@
+"""Real candidates in the child process, here and behind an RPC server on loopback."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+
+from rowloom.codegen.library.contents import Contents
+from rowloom.codegen.library.cpu import this_cpu
+from rowloom.codegen.library.glue import render
+from rowloom.codegen.tuning import store
+from rowloom.codegen.tuning.jobs import Attention, Heads, Matrix, Product
+from rowloom.codegen.tuning.machine import Machine
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.space import attention_space, matmul_space
+from rowloom.schedules.tiles import SHAPE_CLASSES, AttentionTiles, MatmulTiles, Schedule
+from tiny_models import write_model
+from tuning_records import NATIVE, record
+
+JOB = Product(Matrix("Q8_0_R8", 64, 256), 3, 2)
+CODEGEN = [sys.executable, "-m", "rowloom.codegen"]
+# Stand in for a candidate's `multiply`.
+FAULTS = {"crash": "__builtin_trap();", "hang": 'for (;;) __asm__ volatile("");', "idle": ""}
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with contextlib.closing(Machine(None, tmp_path)) as machine:
+        yield machine
+
+
+def candidate(machine, format="Q8_0_R8", schedule=None):
+    contents = Contents(NATIVE, machine.platform, [format], schedule or Schedule(this_cpu().hardware))
+    return machine.link_all([contents])[0]
+
+
+def faulty(machine, folder, fault):
+    (folder := folder / fault).mkdir()
+    render("tuning", folder, max_threads=2, call_seconds=1)
+    functions = f"PACKED(multiply) {{ {FAULTS[fault]} return 0; }} PACKED(fill) {{ return 0; }}"
+    (folder / "fault.c").write_text(f'#include "packed.h"\n{functions}')
+    return machine._link(machine.platform, folder, [folder / "fault.c"], [])
+
+
+@pytest.mark.parametrize("format", ["Q6_0_R4", "Q4_K", "Q4_0_R8", "BF16_R16"])
+def test_any_tiles_of_the_space_are_right(machine, format, native_build):
+    generator = random.Random(format)
+    for _ in range(2):
+        tiles, attention = (
+            kind(**{name: generator.choice(values) for name, values in space.items()})
+            for kind, space in (
+                (MatmulTiles, matmul_space(NATIVE, FORMATS[format])),
+                (AttentionTiles, attention_space(NATIVE)),
+            )
+        )
+        schedule = Schedule(
+            matmul={(format, shape): tiles for shape in SHAPE_CLASSES},
+            attention=attention if format == "Q4_K" else None,
+        )
+        library = candidate(machine, format, schedule)
+        jobs = [Product(Matrix(format, 208, 2304), tokens, 3) for tokens in (1, 2, 7, 19, 35, 150)]
+        for job in [*jobs, Attention(Heads(6, 2, 64), 300, 37, 3), Attention(Heads(6, 2, 64), 300, 1, 3)]:
+            assert machine.ask("is_right", library, job, native_build), (tiles, attention, job)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture
+def server(tmp_path):
+    port = free_port()
+    command = ["-m", "tvm.exec.rpc_server", "--host", "127.0.0.1", "--port", port, "--port-end", port + 1]
+    process = subprocess.Popen(
+        [sys.executable, *map(str, command)], stderr=subprocess.PIPE, process_group=0, cwd=tmp_path
+    )
+    try:
+        assert any(b"bind to" in line for line in process.stderr)
+        yield f"127.0.0.1:{port}"
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_crash_a_hang_or_a_wrong_result_costs_one_candidate(remote, native_build, tmp_path, request):
+    with contextlib.closing(
+        Machine(request.getfixturevalue("server") if remote else None, tmp_path)
+    ) as machine:
+        assert machine.cpu == this_cpu()
+        good = candidate(machine)
+        assert machine.ask("is_right", good, JOB, native_build)
+        assert not machine.ask("is_right", faulty(machine, tmp_path, "idle"), JOB, native_build)
+        for fault in ("crash", "hang"):
+            with pytest.raises(ChildProcessError, match="crashed or hung"):
+                machine.ask("seconds", faulty(machine, tmp_path, fault), JOB)
+        assert machine.ask("is_right", good, replace(JOB, tokens=40), native_build)
+
+
+def until_a_record(command):
+    """Start a tuner, and return it once it has saved something new."""
+    before, process = store.stored_records(this_cpu()), subprocess.Popen(command, stderr=subprocess.PIPE)
+    while store.stored_records(this_cpu()) == before:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    return process
+
+
+def test_killed_and_simultaneous_tuners_leave_whole_records(server, home, tmp_path):
+    command = [*CODEGEN, "tune", "-m", write_model(tmp_path / "model.gguf"), "--budget", "600"]
+    first = until_a_record(command)
+    second = subprocess.Popen(command, stderr=subprocess.PIPE)
+    assert b"Waiting for another" in second.stderr.readline()
+    second.send_signal(signal.SIGINT)
+    first.kill()
+    assert (first.wait(), second.wait()) == (-signal.SIGKILL, 130)
+    (kept,) = store.stored_records(this_cpu())
+
+    remote = until_a_record([*command, "--rpc", server, "-t", str(kept.threads)])
+    remote.send_signal(signal.SIGINT)
+    assert remote.wait() == 130 and b"Traceback" not in remote.stderr.read()
+    assert [
+        json.loads(path.read_bytes())["kernel"]["format"] for path in home.glob("data/tuning/*/*.json")
+    ] == ["F32_W16"]
+
+
+def test_the_chart_is_drawn(codegen, tmp_path):
+    speeds = dict.fromkeys(("prompt", "generation"), {"before": 10, "after": 12})
+    (tmp_path / "in.json").write_text(json.dumps(record(speeds=speeds)))
+    codegen("tune", "--import", tmp_path / "in.json", "--plot", tmp_path / "chart.svg")
+    assert "matmul Q8_0_R8 short" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--formats", "Q9"], "unknown format"),
+        (["--formats", "IQ2_KT"], "no kernels"),
+        (["--formats", "Q8_0", "-m", "x"], "not both"),
+        (["--target", "neon" if NATIVE.architecture == "x86_64" else "avx2"], "--rpc"),
+        (["--target", "generic,native"], "one target"),
+        (["--rpc", "nowhere"], "HOST:PORT"),
+        (["--rpc", "127.0.0.1:{port}"], "no RPC server"),
+        (["--import", "absent.json"], "absent.json"),
+        (["--export", "absent.json"], "no tuning records"),
+    ],
+)
+def test_bad_requests(codegen, options, message):
+    (line,) = codegen("tune", *(part.format(port=free_port()) for part in options), status=1).splitlines()
+    assert message in line

@@ -1,0 +1,24 @@
+"""Tuning records as they lie in files."""
+
+from dataclasses import asdict
+
+from rowloom.codegen.library.cpu import this_cpu
+from rowloom.codegen.library.machine import find_targets
+from rowloom.runtime.threads import default_threads
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.tiles import SCHEDULE_VERSION, default_matmul_tiles
+
+NATIVE = find_targets("native")[0]
+
+
+def record(format="Q8_0_R8", shape_class="short", target=NATIVE, settings=(), **fields):
+    tiles = default_matmul_tiles(target, FORMATS[format], this_cpu().hardware)
+    return {
+        "format_version": 1,
+        "schedule_version": SCHEDULE_VERSION,
+        "cpu": asdict(this_cpu()),
+        "target": target.name,
+        "threads": default_threads(),
+        "kernel": {"kind": "matmul", "format": format, "shape_class": shape_class},
+        "settings": asdict(tiles) | dict(settings),
+    } | fields
