@@ -68,7 +68,11 @@ def build(
     sources = [source_digest(package) for package in ("schedules", "templates", "codegen.library")]
     folder = cache_dir() / "builds" / digest(sources, chosen, system, names, extras)
     if not folder.exists():
-        _build_into(folder, chosen, system, names, extras)
+        from filelock import FileLock  # it would slow a cached build
+
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():  # else another process has just built it
+                _build_into(folder, chosen, system, names, extras)
     return folder if out is None else _copy(folder, Path(out))
 
 
@@ -92,11 +96,7 @@ def _build_into(
             name = unit.symbol(next(iter(unit.signatures)))
             for suffix in LISTINGS:
                 shutil.copy(unit.stem.with_suffix(suffix), draft / "kernels" / (name + suffix))
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.exists():  # else another process has just built the same
-                raise
+        draft.rename(folder)
 
 
 def _link_all(contents: Sequence[Contents], kernels: list[Path], extras: Extras, work: Path) -> list[Path]:
