@@ -61,8 +61,8 @@ def register_tiles(target: Target, format: Format, tiles: MatmulTiles) -> Iterat
     for vectors in matmul_space(target, format)["tile_vectors"]:
         free = target.registers - vectors * (1 + bool(recipe.pairs)) - 2
         heights = {free // vectors, free // vectors - 1}
-        if recipe.integer and (not recipe.long or target.narrow_codes_are_faster):
-            heights = {free // vectors - 1, free // (2 * vectors), free // (2 * vectors) - 1}
+        if recipe.integer:
+            heights = {free // vectors - 1, (target.registers - 1) // (2 * vectors), free // (2 * vectors)}
         for tokens in sorted({min(height, MOST_TILE_TOKENS) for height in heights}):
             if tokens > 1 and 4 * tokens * vectors >= target.registers + 8 * (vectors == 1):
                 yield replace(tiles, tile_tokens=tokens, tile_vectors=vectors)

@@ -95,11 +95,7 @@ def default_attention_tiles(target: Target) -> AttentionTiles:
 def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> MatmulTiles:
     exact = exact_recipe(target, format)
     narrow = target.narrow_codes_are_faster and (exact.largest or 255) < 64
-    paired = (
-        hardware.spare_adders
-        and target.lanes == 16
-        and (not exact.biased or format.scheme.coarsest_run < 128)
-    )
+    paired = hardware.spare_adders and target.lanes == 16
     pairs = 3 if paired and paired_recipe(target, format, 3) else 0
     rounded = rounded_recipe(target, format) is not None and not narrow and not pairs
     streams = 2 if not exact.integer and target.lanes >= format.rows > 1 else 1
@@ -111,7 +107,7 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         pairs=pairs,
         tile_tokens=0,
         tile_vectors=0,
-        unroll=8 if target.architecture == "aarch64" else 4,
+        unroll=8 if target.registers == 32 else 4,
         panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
         panel_from=1 + max(streamed, EXACT_TOKENS * rounded),
@@ -127,7 +123,7 @@ def with_register_tile(target: Target, format: Format, tiles: MatmulTiles) -> Ma
     recipe = panel_recipe(target, format, tiles)
     vectors = max(target.row_tile(format.rows) // target.lanes, target.registers // 8)
     accumulators = target.registers * 3 // 4
-    if recipe.integer and not recipe.long and target.lanes == 16:
+    if recipe.integer and target.lanes == 16:
         vectors, accumulators = 2, 10 if recipe.pairs else 12  # a float beside each integer
     elif target.architecture == "aarch64":
         if recipe.integer and not recipe.long and format.rows <= 2 * target.lanes:

@@ -159,7 +159,7 @@ def scheduled_product(
     """
     sch = s_tir.Schedule(tile_product(recipe, shape, tokens, vectors, target.lanes, centred))
     sums = sch.get_sblock("sums")
-    if not recipe.integer or (not recipe.long and 2 * tokens * vectors < target.registers):
+    if not recipe.integer or 2 * tokens * vectors < target.registers:
         in_registers(sch, sch.get_loops(sch.cache_write(sums, 0, "local")))
     m, v, lane, block, run, *inner = sch.get_loops(sums)
     sch.reorder(block, run, m, v, lane)
