@@ -67,10 +67,5 @@ class Vnni(Avx2):
         return llvm("int32x8", "x86.avx512.vpdpwssd.256", total, left, right)
 
     def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
-        return llvm(
-            "int32x8",
-            "x86.avx512.vpdpbusd.256",
-            total,
-            view_as("int8", weights),
-            view_as("int8", activations),
-        )
+        left, right = view_as("int8", weights), view_as("int8", activations)
+        return llvm("int32x8", "x86.avx512.vpdpbusd.256", total, left, right)

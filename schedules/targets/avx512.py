@@ -25,13 +25,8 @@ class Vnni(X86):
         return llvm("int32x16", "x86.avx512.vpdpwssd.512", total, left, right)
 
     def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
-        return llvm(
-            "int32x16",
-            "x86.avx512.vpdpbusd.512",
-            total,
-            view_as("int8", weights),
-            view_as("int8", activations),
-        )
+        left, right = view_as("int8", weights), view_as("int8", activations)
+        return llvm("int32x16", "x86.avx512.vpdpbusd.512", total, left, right)
 
 
 class Bf16(Vnni):
