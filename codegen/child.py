@@ -3,13 +3,15 @@
 import contextlib
 import os
 import pickle
-import select
 import subprocess
 import sys
 from collections.abc import Callable
+from multiprocessing import connection
 from typing import Any
 
 from rowloom.runtime.errors import RowloomError
+
+PASSED_ON = (RowloomError, OSError, MemoryError)  # to the parent, which puts them in one line
 
 
 class Child:
@@ -31,13 +33,13 @@ class Child:
         try:
             pickle.dump(arguments, self._process.stdin)
             self._process.stdin.flush()
-            if not select.select([self._process.stdout], [], [], timeout)[0]:
+            if not connection.wait([self._process.stdout], timeout):
                 self.kill()
                 raise ChildProcessError(f"no answer in {timeout:.0f} s")
             answer = pickle.load(self._process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             raise ChildProcessError("it crashed or hung") from None
-        if isinstance(answer, RowloomError):
+        if isinstance(answer, PASSED_ON):
             raise answer
         return answer
 
@@ -62,7 +64,7 @@ def serve(function: Callable[..., object]) -> None:
             arguments = pickle.load(sys.stdin.buffer)
             try:
                 answer = function(*arguments)
-            except RowloomError as error:
+            except PASSED_ON as error:
                 answer = error
             pickle.dump(answer, answers)
             answers.flush()

@@ -7,8 +7,7 @@ from rowloom.codegen import build, progress
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.machine import find_targets, require_target
 from rowloom.codegen.model_source import resolve_model
-from rowloom.codegen.tuning.demand import demand_of_model
-from rowloom.codegen.tuning.record import THREADS, Kernel
+from rowloom.codegen.tuning.demand import demand_of_model, threads_kernel
 from rowloom.codegen.tuning.store import stored_records
 from rowloom.runtime.architectures import architecture_of
 from rowloom.runtime.gguf_file import GgufFile
@@ -54,8 +53,8 @@ def load_model(
 
 def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | None]:
     """For generation and for prompts, if they were tuned with the cores that this process has."""
-    for _, layout, shape_class in list(demand_of_model(file))[:1]:
-        wanted = (Kernel(THREADS, layout, shape_class), kernels.target, default_threads())
+    if demand := demand_of_model(file):
+        wanted = (threads_kernel(demand), kernels.target, default_threads())
         for record in stored_records(this_cpu()):
             if (record.kernel, record.target, record.threads) == wanted:
                 return record.settings["generation"], record.settings["prompt"]

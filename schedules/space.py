@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
+from math import lcm
 
 from rowloom.schedules.formats import Format
 from rowloom.schedules.recipes import HALF_STEPS, paired_recipe, rounded_recipe
@@ -16,7 +17,9 @@ from rowloom.schedules.tiles import (
 )
 
 Space = Mapping[str, Sequence[int]]  # by the name of a parameter
+TILE_VECTORS, TOKEN_BLOCKS = (1, 2, 3, 4, 6), (32, 64, 128, 256, 512)
 MOST_TILE_ROWS = 64
+MOST_STEP_ROWS = lcm(MOST_TILE_ROWS, *TILE_VECTORS)  # whole tiles of every width
 
 
 def matmul_space(target: Target, format: Format) -> Space:
@@ -26,11 +29,11 @@ def matmul_space(target: Target, format: Format) -> Space:
         "pairs": range(HALF_STEPS + 1) if paired_recipe(target, format, 1) else [0],
         "tile_tokens": range(1, MOST_TILE_TOKENS + 1),
         "tile_vectors": [
-            v for v in (1, 2, 3, 4, 6) if v * target.lanes in range(0, MOST_TILE_ROWS + 1, row_tile)
+            v for v in TILE_VECTORS if v * target.lanes in range(0, MOST_TILE_ROWS + 1, row_tile)
         ],
         "unroll": [2, 4, 8],
         "panel_columns": [1 << power for power in range(7, 15)],
-        "token_block": [32, 64, 128, 256, 512],
+        "token_block": TOKEN_BLOCKS,
         "panel_from": [3, 5, 9, 13, 17, 25, 33],
         "streams": [n for n in (1, 2, 4, 8) if n * row_tile <= MOST_TILE_ROWS],
         "prefetch_bytes": [1024, 2048, 4096, 8192, 16384],

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.linking import zig
-from rowloom.codegen.library.machine import find_platform, host_platform, runs_here
+from rowloom.codegen.library.machine import find_platform, host_platform
 from rowloom.schedules.targets import TARGETS
 
 ARENA_BYTES = 1 << 30
@@ -33,7 +34,7 @@ def emulator(architecture, cpu):
 
 def launcher(target):
     """What runs a target's code here, as the start of a command. Skips the test if nothing does."""
-    if runs_here(TARGETS[target]):
+    if this_cpu().runs(TARGETS[target]):
         return []
     if target not in EMULATED_CPUS:
         pytest.skip(f"this CPU lacks {target}, and qemu does not emulate it")

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from rowloom.codegen.library.cpu import this_cpu
-from rowloom.codegen.library.machine import find_targets
+from rowloom.codegen.library.machine import find_targets, host_platform
 from rowloom.runtime.threads import default_threads
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.tiles import SCHEDULE_VERSION, default_matmul_tiles
@@ -17,6 +17,7 @@ def record(format="Q8_0_R8", shape_class="short", target=NATIVE, settings=(), **
         "format_version": 1,
         "schedule_version": SCHEDULE_VERSION,
         "cpu": asdict(this_cpu()),
+        "platform": host_platform().name,
         "target": target.name,
         "threads": default_threads(),
         "kernel": {"kind": "matmul", "format": format, "shape_class": shape_class},

@@ -40,9 +40,12 @@ def tune(
 
     if formats is not None and model is not None:
         raise RowloomError("give --formats or --model, not both")
-    asked = model is not None or formats is not None or rpc is not None or again
+    asked = again or (model, formats, rpc, threads, target, budget) != (None,) * 4 + (
+        "native",
+        DEFAULT_BUDGET,
+    )
     if asked and (show or source):
-        raise RowloomError("--show and --import do not tune; leave out -m, --formats, --rpc and --again")
+        raise RowloomError("--show and --import do not tune; leave out the options of a search")
     if plot:
         check_chart(plot)
     if export:
@@ -69,6 +72,6 @@ def tune(
 def _import(path: Path) -> None:
     records = read_records(path)
     for record in records:
-        store.save(record)
+        store.take_in(record)
     for cpu in dict.fromkeys(record.cpu for record in records if record.cpu != this_cpu()):
         note(f"The records for {cpu.model} are kept apart and not used here; see `codegen build --tuning`.")

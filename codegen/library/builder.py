@@ -12,11 +12,12 @@ from rowloom.codegen.home import cache_dir
 from rowloom.codegen.library.adapters import Adapter, find_adapters
 from rowloom.codegen.library.contents import Contents, find_formats
 from rowloom.codegen.library.machine import Platform, find_platform, find_targets
-from rowloom.codegen.library.units import compile_units, digest, source_digest
+from rowloom.codegen.library.units import compile_units, compilers, digest, source_digest
 from rowloom.codegen.progress import bar
 from rowloom.codegen.tuning.store import Tuning, records_for, schedule_from
 from rowloom.runtime.abi import ABI_VERSION
 from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.tensor_types import TYPES_BY_NAME
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles import Schedule
 
@@ -56,17 +57,26 @@ def build(
     """
     cpu, records = records_for(tuning)
     targets, names = find_targets(target, cpu), find_formats(formats)
+    if not isinstance(tuning, bool):  # for the machine that made the file
+        if not any(record.target == item.name for record in records for item in targets):
+            raise RowloomError(
+                f"{tuning} has no record for {targets[0].name}; give --target {records[0].target}"
+            )
+        platform, threads = (
+            platform or records[0].platform,
+            threads or max(record.threads for record in records),
+        )
     system = find_platform(platform, targets)
     extras = Extras(find_adapters(adapters, system), static, emit)
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)  # a bad path is refused before the wait
-    if not isinstance(tuning, bool) and not any(
-        record.target in {t.name for t in targets} for record in records
-    ):
-        raise RowloomError(f"{tuning} has no record for {targets[0].name}; give --target {records[0].target}")
     chosen = {item: schedule_from(cpu, records, item, names, threads) for item in targets}
     sources = [source_digest(package) for package in ("schedules", "templates", "codegen.library")]
-    folder = cache_dir() / "builds" / digest(sources, chosen, system, names, extras)
+    folder = (
+        cache_dir()
+        / "builds"
+        / digest(sources, compilers(), ABI_VERSION, TYPES_BY_NAME, chosen, system, names, extras)
+    )
     if not folder.exists():
         from filelock import FileLock  # it would slow a cached build
 

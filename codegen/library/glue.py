@@ -10,6 +10,7 @@ import jinja2
 from rowloom.codegen.library.contents import Contents
 from rowloom.runtime.abi import ABI_VERSION
 from rowloom.schedules.formats import UNIT
+from rowloom.schedules.space import MOST_STEP_ROWS, MOST_TILE_ROWS, TOKEN_BLOCKS
 from rowloom.schedules.tiles import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles
 
 TEMPLATES = jinja2.Environment(
@@ -40,6 +41,9 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         folder,
         unit=UNIT,
         most_tile_tokens=MOST_TILE_TOKENS,
+        most_tile_rows=MOST_TILE_ROWS,
+        most_step_rows=MOST_STEP_ROWS,
+        most_block_tokens=max(TOKEN_BLOCKS),
         tile_names=[field.name for field in fields(AttentionTiles)],
         matmul_tile_names=[field.name for field in fields(MatmulTiles)],
         operators=contents[0].operators(),

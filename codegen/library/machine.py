@@ -39,10 +39,6 @@ def host_platform() -> Platform:
     return PLATFORMS[name]
 
 
-def runs_here(target: Target) -> bool:
-    return this_cpu().runs(target)
-
-
 def require_target(target: Target, cpu: Cpu, way_out: str) -> None:
     if lacking := [feature for feature in target.features if feature not in cpu.features]:
         raise RowloomError(

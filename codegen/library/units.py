@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources
+from importlib import metadata, resources
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,12 @@ def digest(*parts: object) -> str:
 
 
 @cache
+def compilers() -> list[str]:
+    """Their versions."""
+    return [metadata.version(name) for name in ("apache-tvm", "ziglang")]
+
+
+@cache
 def source_digest(package: str) -> str:
     folder = Path(str(resources.files(f"rowloom.{package}")))
     files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".j2"))
@@ -74,7 +80,7 @@ def _generator_digest(module: str) -> str:
         for package, names in re.findall(r"from rowloom\.schedules([\w.]*) import (\([^)]*|.*)", text):
             wanted |= {f"{package}.{item}".strip(".") for item in ("", *re.findall(r"\w+", names))} - {""}
     texts = sorted(item for item in sources.items() if item[1])
-    return digest(texts, source_digest("schedules.formats"), source_digest("schedules.targets"))
+    return digest(texts, compilers(), source_digest("schedules.formats"), source_digest("schedules.targets"))
 
 
 class Compiler:
@@ -98,6 +104,7 @@ class Compiler:
         try:
             self._local.worker.ask(unit, unit.stem, listings)
         except ChildProcessError:
+            del self._local.worker
             raise ChildProcessError(
                 f"generating {unit.symbol(unit.function)} failed; see the lines above"
             ) from None

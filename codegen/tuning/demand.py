@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rowloom.codegen.files.plan import READ_BY_ROW
+from rowloom.codegen.tuning.record import THREADS, Kernel
 from rowloom.runtime.gguf_file import GgufFile, StoredTensor
 from rowloom.runtime.tensor_types import FASTER_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS
@@ -51,6 +52,11 @@ def demand_of_model(file: GgufFile) -> Demand:
     )
     least = SMALLEST_SHARE * sum(shapes.total() for shapes in demand.values())
     return {key: shapes for key, shapes in demand.items() if shapes.total() >= least}
+
+
+def threads_kernel(demand: Demand) -> Kernel:
+    (_, layout, _), shapes = next(iter(demand.items()))
+    return Kernel(THREADS, layout, str(shapes.most_common(1)[0][0].cols))
 
 
 def _gathered(matrices: Iterable[tuple[str, Shape, int]]) -> Demand:

@@ -1,7 +1,7 @@
 """The work that candidates are timed and checked on. Each job knows its inputs and its right result."""
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,6 @@ from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.random_weights import random_weights
 
 Floats = NDArray[np.float32]
-CHECKED_ROWS = 48  # at either end of a matrix: whole groups of any format
 
 
 @lru_cache(32)
@@ -25,16 +24,15 @@ class Matrix:
     format: str
     rows: int
     cols: int
+    cold: bool = True  # it comes from memory, not from the cache
 
     def data(self) -> NDArray[np.uint8]:
         return random_weights(FORMATS[self.format], self.rows, self.cols, np.random.default_rng(0))
 
 
-@cache
-def _end_rows(matrix: Matrix, reference: Kernels) -> tuple[NDArray[np.intp], Floats]:
-    rows = np.flatnonzero(np.minimum(np.arange(matrix.rows), np.arange(matrix.rows)[::-1]) < CHECKED_ROWS)
-    data = matrix.data().reshape(matrix.rows, -1)[rows]
-    return rows, reference.dequantize(Tensor(data.ravel(), matrix.format, len(rows), matrix.cols))
+@lru_cache(2)
+def _values(matrix: Matrix, reference: Kernels) -> Floats:
+    return reference.dequantize(Tensor(matrix.data(), matrix.format, matrix.rows, matrix.cols))
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,11 @@ class Product:
     matrix: Matrix
     tokens: int
     threads: int
-    tolerance = 0.04  # rounding both sides to bytes costs up to 0.02
+
+    @property
+    def tolerance(self) -> float:
+        """Rounding both sides to bytes costs up to 0.02, and the activations to bf16 up to 0.003."""
+        return 0.04 if FORMATS[self.matrix.format].scheme.code else 0.006
 
     @property
     def multiply_adds(self) -> int:
@@ -57,8 +59,8 @@ class Product:
 
     def error(self, y: Floats, reference: Kernels) -> float:
         """Of the worst token, relative to the size of its terms."""
-        (x,), (rows, w) = self.inputs(), _end_rows(self.matrix, reference)
-        return float(np.sqrt(((y[:, rows] - x @ w.T) ** 2 / (w * w).sum(axis=1)).mean(axis=1).max()))
+        (x,), w = self.inputs(), _values(self.matrix, reference)
+        return float(np.sqrt(((y - x @ w.T) ** 2 / (w * w).sum(axis=1)).mean(axis=1).max()))
 
 
 @dataclass(frozen=True)

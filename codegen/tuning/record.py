@@ -1,5 +1,6 @@
 """A tuning record: what it holds, and its JSON."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from rowloom.codegen.library.cpu import Cpu
+from rowloom.codegen.library.machine import PLATFORMS
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.threads import MAX_THREADS
 from rowloom.schedules.formats import FORMATS
@@ -27,7 +29,7 @@ class ThreadCounts:
 
 @dataclass(frozen=True)
 class Kernel:
-    """What a record tunes. Thread counts go by the matrices that cost a model the most."""
+    """What a record tunes. Thread counts go by the format and the columns of a model's costliest matrices."""
 
     kind: str
     format: str = ""
@@ -50,6 +52,7 @@ class Record:
     format_version: int
     schedule_version: int
     cpu: Cpu
+    platform: str
     target: str
     threads: int
     kernel: Kernel
@@ -102,6 +105,8 @@ def _checked(item: object) -> Record:
         raise ValueError("its thread count or a cache size is out of range")
     if not all(speed.before > 0 and speed.after > 0 for speed in record.speeds.values()):
         raise ValueError("a speed is not positive")
+    if record.platform not in PLATFORMS:
+        raise ValueError(f"there is no platform {record.platform[:40]!r}")
     space = _space(record)
     if odd := space.keys() ^ record.settings.keys():
         raise ValueError(f"the setting {min(odd)[:40]!r} is missing or unknown")
@@ -117,11 +122,8 @@ def _space(record: Record) -> Space:
         raise ValueError(f"its CPU runs no target {record.target[:40]!r}")
     if kernel == Kernel(ATTENTION):
         return attention_space(target)
-    if (
-        kernel.kind not in (MATMUL, THREADS)
-        or kernel.format not in FORMATS
-        or kernel.shape_class not in SHAPE_CLASSES
-    ):
+    shapes = {MATMUL: "|".join(SHAPE_CLASSES), THREADS: "[0-9]{1,10}"}.get(kernel.kind)
+    if not shapes or kernel.format not in FORMATS or not re.fullmatch(shapes, kernel.shape_class):
         raise ValueError(f"there is no kernel {str(kernel)[:80]!r}")
     if kernel.kind == THREADS:
         return dict.fromkeys(("prompt", "generation"), range(1, 2 * record.threads + 1))

@@ -28,7 +28,7 @@ class Rig:
         self.load, self.reference = cache(self._load), cache(Kernels.load)
         self.inputs, self.matrices = lru_cache(64)(self._inputs), lru_cache(6)(self._matrices)
         self.workspace, self.turn = self._empty(1), 0
-        self.cold_bytes = min(max(8 * cache_bytes, 64 << 20), 1 << 30)
+        self.cold_bytes = min(max(8 * cache_bytes, 64 << 20), 1 << 29)
         self.repeats: dict[Job, int] = {}
 
     def loads(self, library: Path) -> bool:
@@ -104,7 +104,7 @@ class Rig:
         """More copies than the caches hold, and the bytes from one to the next."""
         data = matrix.data()
         data = np.pad(data, (0, -data.size % CACHE_LINE))
-        return self._filled((self.cold_bytes // data.size + 1) * data.size, data), data.size
+        return self._filled((self.cold_bytes * matrix.cold // data.size + 1) * data.size, data), data.size
 
     def _filled(self, size: int, pattern: np.ndarray) -> Any:
         memory = self._empty(size)

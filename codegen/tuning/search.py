@@ -1,5 +1,6 @@
 """The search: one knob at a time, with each candidate checked, then timed against the incumbent."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -33,15 +34,30 @@ class Search:
         ]
         self.records: dict[Kernel, Record] = {record.kernel: record for record in mine}
         self._libraries: dict[str, Path] = {}
-        self._verdicts: dict[tuple[Path, Settings], bool] = {}
+        self._verdicts: dict[tuple[Kernel, Settings], bool] = {}
 
     def run(self, subjects: Sequence[Subject], deadline: float) -> None:
         """Each subject gets a share of the time by its cost, and what one leaves goes to the others."""
-        while (waiting := list(filter(self.unsearched, subjects))) and time.monotonic() < deadline:
+        while (waiting := list(filter(self._unfinished, subjects))) and time.monotonic() < deadline:
             for index, subject in enumerate(waiting):
                 share = subject.cost / sum(each.cost for each in waiting[index:])
-                if (now := time.monotonic()) < deadline:
+                if (now := time.monotonic()) > deadline:
+                    return
+                try:
                     self._visit(subject, now + share * (deadline - now), deadline)
+                except ChildProcessError as error:
+                    raise RowloomError(
+                        f"cannot measure {subject.kernel} any more ({error}); what was finished is kept, "
+                        "so check the machine's memory and any --rpc link, and run the command again"
+                    ) from None
+
+    def forget_progress(self, subjects: Sequence[Subject]) -> None:
+        for subject in subjects:
+            if subject.kernel in self.records:
+                self._save(replace(self.records[subject.kernel], searched=()))
+
+    def _unfinished(self, subject: Subject) -> bool:
+        return bool(self.unsearched(subject)) or not self.records[subject.kernel].speeds
 
     def unsearched(self, subject: Subject) -> list[Knob]:
         """Those that have waited longest come first."""
@@ -51,8 +67,6 @@ class Search:
         return [knob for knob in subject.knobs[start:] + subject.knobs[:start] if knob.name not in searched]
 
     def _visit(self, subject: Subject, pause: float, deadline: float) -> None:
-        if not self._is_right(subject, subject.default):
-            raise RowloomError(f"the default {subject.kernel} does not run right on {self.machine.cpu.model}")
         if not self._is_right(subject, self._incumbent(subject)):
             self._keep(subject, subject.default, ())
         while knobs := self.unsearched(subject):
@@ -69,7 +83,8 @@ class Search:
             if time.monotonic() > deadline:
                 return
             if index % default_threads() == 0:
-                self._link(subject, options[index : index + default_threads()])
+                with contextlib.suppress(ChildProcessError):  # the one at fault fails again below
+                    self._link(subject, options[index : index + default_threads()])
             if self._is_right(subject, option) and self._beats(subject, knob, option):
                 # What was best for the old settings may not be for these.
                 work = knob.judged_at(start, option)[0]
@@ -88,7 +103,7 @@ class Search:
         try:
             return duel.wins(first[0], first[1], least) and all(duel.holds(*timers) for timers in others)
         except ChildProcessError as error:
-            note(f"Skipping a candidate for {subject.kernel}: {error}")
+            self._skip(subject, error)
             return False
 
     def _compare_with_default(self, subject: Subject) -> None:
@@ -112,19 +127,26 @@ class Search:
         return sum(count * float(self.machine.ask("seconds", library, job)) for count, job in jobs)
 
     def _is_right(self, subject: Subject, settings: Settings) -> bool:
-        (library,) = self._link(subject, [settings])
-        if (key := (library, settings)) not in self._verdicts:
+        if (key := (subject.kernel, settings)) not in self._verdicts:
             try:
-                if not all(
-                    self.machine.ask("is_right", library, job, self.reference)
-                    for job in subject.checks(settings)
-                ):
-                    raise ChildProcessError("its results are wrong")
+                self._check(subject, settings)
                 self._verdicts[key] = True
             except ChildProcessError as error:
-                note(f"Skipping a candidate for {subject.kernel}: {error}")
+                self._skip(subject, error)
                 self._verdicts[key] = False
         return self._verdicts[key]
+
+    def _check(self, subject: Subject, settings: Settings) -> None:
+        (library,) = self._link(subject, [settings])
+        if not all(
+            self.machine.ask("is_right", library, job, self.reference) for job in subject.checks(settings)
+        ):
+            raise ChildProcessError("its results are wrong")
+
+    def _skip(self, subject: Subject, error: ChildProcessError) -> None:
+        """If the default fails too, the fault is the machine's or the link's, and the search must end."""
+        self._check(subject, subject.default)
+        note(f"Skipping a candidate for {subject.kernel}: {error}")
 
     def _link(self, subject: Subject, options: Sequence[Settings]) -> list[Path]:
         wanted = [subject.library(option, self._schedule(subject)) for option in options]
@@ -152,6 +174,7 @@ class Search:
                 format_version=FORMAT_VERSION,
                 schedule_version=SCHEDULE_VERSION,
                 cpu=self.machine.cpu,
+                platform=self.machine.platform.name,
                 target=self.target.name,
                 threads=self.threads,
                 kernel=subject.kernel,

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles import AttentionTiles, Hardware, MatmulTiles, Schedule
 
 Tuning = bool | str | os.PathLike[str]  # this machine's records, none at all, or a file of another's
-_note_once = cache(note)
 
 
 def folder_of(cpu: Cpu) -> Path:
@@ -29,6 +27,14 @@ def folder_of(cpu: Cpu) -> Path:
 def save(record: Record) -> None:
     folder_of(record.cpu).mkdir(parents=True, exist_ok=True)
     write_whole(folder_of(record.cpu) / record.file_name, encode(record))
+
+
+def take_in(record: Record) -> None:
+    """Save a record from elsewhere. One that it differs from is kept aside."""
+    path = folder_of(record.cpu) / record.file_name
+    if path.exists() and path.read_bytes() != encode(record):
+        _set_aside(path, f"{path.name} gives way to an imported record")
+    save(record)
 
 
 def stored_records(cpu: Cpu) -> list[Record]:
@@ -45,7 +51,9 @@ def stored_records(cpu: Cpu) -> list[Record]:
         except (RowloomError, OSError) as error:
             _set_aside(path, str(error))
     if not folder_of(cpu).exists() and any(folder_of(cpu).parent.glob("*/*.json")):
-        _note_once("The tuning records here are for other CPUs, and are not used; run `codegen tune`.")
+        note("The tuning records here are for other CPUs, and are not used; run `codegen tune`.")
+        with contextlib.suppress(OSError):
+            folder_of(cpu).mkdir()  # so that it is said once
     return records
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rowloom.codegen.tuning.demand import Demand, Shape
+from rowloom.codegen.tuning.demand import Demand, Shape, threads_kernel
 from rowloom.codegen.tuning.jobs import Attention, Heads, Job, Matrix, Product
-from rowloom.codegen.tuning.record import ATTENTION, MATMUL, THREADS, Kernel, ThreadCounts
+from rowloom.codegen.tuning.record import ATTENTION, MATMUL, Kernel, ThreadCounts
 from rowloom.schedules import space
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import Target
@@ -62,7 +62,13 @@ class Subject(ABC):
         """A workload: how often each job runs."""
 
     def checks(self, settings: Settings) -> list[Job]:
-        return [job for tokens in (GENERATION, 37) for _, job in self.jobs(settings, tokens)[:1]]
+        jobs = [self.jobs(settings, tokens)[0][1] for tokens in (GENERATION, 37)]
+        return [
+            replace(job, matrix=_small(job.matrix.format, job.matrix.cols))
+            if isinstance(job, Product)
+            else job
+            for job in jobs
+        ]
 
 
 class Products(Subject):
@@ -109,8 +115,7 @@ class Products(Subject):
 
     def checks(self, settings: MatmulTiles) -> list[Job]:
         """Every height of tile has a kernel of its own."""
-        format, shape = self.kernel.format, self.shapes.most_common(1)[0][0]
-        matrix = Matrix(format, 208 + 3 * (FORMATS[format].rows == 1), shape.cols)
+        matrix = _small(self.kernel.format, self.shapes.most_common(1)[0][0].cols)
         counts = {1, 2, 3, 8, 300, *range(settings.panel_from, settings.panel_from + settings.tile_tokens)}
         return [Product(matrix, tokens, self.threads) for tokens in sorted(counts)]
 
@@ -136,8 +141,8 @@ class Layout(Subject):
 class Threads(Subject):
     """How many threads the costliest matrices want."""
 
-    def __init__(self, products: Products) -> None:
-        self.kernel, self.products = replace(products.kernel, kind=THREADS), products
+    def __init__(self, kernel: Kernel, products: Products) -> None:
+        self.kernel, self.products = kernel, products
         cores = products.threads
         self.cost, self.default = products.cost / 10, ThreadCounts(cores, cores)
         counts = sorted({max(1, cores * quarters // 4) for quarters in (1, 2, 3, 4, 8)})
@@ -175,6 +180,11 @@ class AttentionLayer(Subject):
         return [(1, Attention(self.heads, DEPTH, tokens, self.threads))]
 
 
+def _small(format: str, cols: int) -> Matrix:
+    """For checks: several steps of rows, and a part of one."""
+    return Matrix(format, 208 + 3 * (FORMATS[format].rows == 1), cols, cold=False)
+
+
 def _products(format: str, shapes: Counter[Shape], tokens: int, threads: int) -> list[tuple[float, Job]]:
     jobs: list[tuple[float, Job]] = []
     for shape, cost in shapes.most_common(MOST_SHAPES):
@@ -210,4 +220,4 @@ def subjects_of(
         if (kernel := Kernel(MATMUL, format, shape_class)) not in products:
             default = default_matmul_tiles(target, FORMATS[format], hardware)
             subjects.append(Layout(kernel, products[replace(kernel, format=layout)], default))
-    return subjects + [Threads(next(iter(products.values())))] * choose_threads
+    return subjects + [Threads(threads_kernel(demand), next(iter(products.values())))] * choose_threads

@@ -4,7 +4,6 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import filelock
@@ -56,12 +55,10 @@ def tune(
             with timed_bar(f"Tuning {target.name} on {team} threads", start, budget) as tick:
                 search = Search(machine, target, team, reference, tick)
                 if again:
-                    search.records = {
-                        kernel: replace(record, searched=()) for kernel, record in search.records.items()
-                    }
+                    search.forget_progress(subjects)
                 search.run(subjects, start + budget - CLOSING_SECONDS)
     if left := sum(len(search.unsearched(subject)) for subject in subjects):
-        note(f"The budget ended with {left} knobs to search; run the same command to go on.")
+        note(f"{left} knobs are left to search; run this {'without --again' if again else 'again'} to go on.")
     return machine.cpu, [search.records[each.kernel] for each in subjects if each.kernel in search.records]
 
 

@@ -1,9 +1,9 @@
 import re
-import subprocess
 
 import numpy as np
 import pytest
 
+from hosted import predictions
 from outside import outside
 from rowloom.codegen import perplexity
 from rowloom.runtime import Model
@@ -26,12 +26,10 @@ def figure(output, label):
     return float(re.search(rf"^{label}\W+([\d.]+)", output, re.M)[1])
 
 
-def test_perplexity_equals_llama_cpps(files, codegen):
-    model, _, text = files
-    arguments = ["-m", model, "-f", text, "-c", "64", "--chunks", "4", "-t", "1"]
-    program = outside("LLAMA_CPP_BIN", "llama-perplexity")
-    theirs = subprocess.run([program, *arguments, "-b", "64"], capture_output=True, errors="replace")
-    expected = float(re.search(r"PPL = ([\d.]+)", theirs.stdout + theirs.stderr)[1])
+def test_perplexity_equals_llama_cpps(files, codegen, tmp_path):
+    scored, theirs, _ = predictions(outside("LLAMA_CPP_BIN", "llama-perplexity"), files[0], tmp_path)
+    expected = np.exp(-theirs[np.arange(len(scored)), scored].mean())
+    arguments = ["-m", files[0], "-f", tmp_path / "text.txt", "-c", "64", "--chunks", "4", "-t", "1"]
     last_line = codegen("perplexity", *arguments).splitlines()[-1]
     assert float(last_line.removeprefix("PPL = ")) == pytest.approx(expected, rel=0.002)
 

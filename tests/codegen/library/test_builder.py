@@ -185,15 +185,20 @@ def test_calls_on_a_cpu_without_the_target_return_an_error(tmp_path):
 @pytest.mark.parametrize(
     "target, reason", [("avx2", "needs avx2, which this CPU"), ("neon", "is for linux-arm64")]
 )
-def test_running_on_the_wrong_cpu_is_one_line(target, reason, tmp_path):
-    model = write_talking_model(tmp_path / "model.gguf")
-    build(target, "F32")
+def test_a_library_for_another_cpu_is_one_line(target, reason):
     qemu = emulator("x86_64", "Nehalem") if target == "avx2" else []
-    python = [sys.executable, "-c", "from rowloom.codegen.cli import main; main()"]
-    command = [*qemu, *python, "run", "-m", model, "-p", "a", "--target", target]
+    script = "import sys, rowloom.runtime as r\ntry: r.Kernels.load(sys.argv[1])\n"
+    script += "except r.RowloomError as error: sys.exit(error)"
+    command = [*qemu, sys.executable, "-c", script, build(target, "F32")]
     # NumPy's BLAS obeys this variable even on a CPU that cannot.
     (line,) = run(*command, status=1, OPENBLAS_CORETYPE="Nehalem").splitlines()
     assert reason in line and "--target native" in line
+
+
+def test_running_a_target_that_the_cpu_lacks_is_refused_before_any_build(codegen, tmp_path):
+    model = write_talking_model(tmp_path / "model.gguf")
+    (line,) = codegen("run", "-m", model, "-p", "a", "--target", "neon", status=1).splitlines()
+    assert "needs dotprod" in line and "--target native" in line
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from rowloom.codegen.library.cpu import linux_cpu, this_cpu
 from rowloom.codegen.loading import load_model
 from rowloom.codegen.tuning import store
 from rowloom.codegen.tuning.record import read_records
-from rowloom.runtime import Kernels, RowloomError, Tensor
+from rowloom.runtime import Kernels, Model, RowloomError, Tensor
+from rowloom.runtime.tensor_types import tensor_type
 from rowloom.runtime.threads import default_threads
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.random_weights import random_weights
@@ -68,7 +69,7 @@ def test_a_model_takes_its_tuned_thread_counts_unless_told(tmp_path):
     path, counts = write_model(tmp_path / "model.gguf"), {"generation": 1, "prompt": default_threads() + 1}
     with load_model(path) as model:
         wanted = model.logits(TOKENS)
-    kernel = {"kind": "threads", "format": "F32_W16", "shape_class": "short"}
+    kernel = {"kind": "threads", "format": "F32_W16", "shape_class": "128"}
     put(record(kernel=kernel) | {"settings": counts})
     with load_model(path) as model, load_model(path, threads=3) as told:
         assert (model.threads, model.prompt_threads) == (1, counts["prompt"])
@@ -140,7 +141,9 @@ def test_an_import_with_one_bad_record_takes_none(codegen, tmp_path):
 
 def test_another_machines_records_serve_only_its_builds(codegen, tmp_path, capsys):
     file = tmp_path / "board.json"
-    file.write_text(json.dumps([record(target=TARGETS["neon"], settings=TUNED, cpu=BOARD)]))
+    file.write_text(
+        json.dumps([record(target=TARGETS["neon"], settings=TUNED, cpu=BOARD, platform="linux-arm64")])
+    )
     codegen("tune", "--import", file)
     assert built()["tuned"] == []
     folder = Path(codegen("build", "--tuning", file, "--formats", "Q8_0").strip())
@@ -159,3 +162,38 @@ def test_an_arm_board_is_described():
     cpu = linux_cpu(lambda path: files.get(path, ""))
     assert (cpu.features, cpu.cache_bytes) == (("dotprod",), (0, 512 << 10, 0))
     assert "0xd0b" in cpu.model and cpu.runs(TARGETS["neon"]) and not cpu.runs(TARGETS["neon-i8mm"])
+
+
+def test_a_board_without_dot_products_gets_its_own_architecture(tmp_path):
+    board = record("F32_W16", target=TARGETS["generic"], cpu=BOARD | {"features": []}, platform="linux-arm64")
+    (tmp_path / "board.json").write_text(json.dumps(board))
+    manifest = json.loads(
+        (build(formats="F32", tuning=tmp_path / "board.json") / "manifest.json").read_bytes()
+    )
+    assert (manifest["platform"], list(manifest["targets"])) == ("linux-arm64", ["generic"])
+
+
+def test_an_import_keeps_the_record_that_it_replaces(codegen, home, tmp_path):
+    (tmp_path / "new.json").write_text(json.dumps(record(settings=TUNED)))
+    old = put(record(), read_records(tmp_path / "new.json")[0].file_name).read_bytes()
+    for _ in range(2):
+        assert "token_block=64" in codegen("tune", "--import", tmp_path / "new.json")
+    assert [kept.read_bytes() for kept in home.glob("data/tuning/set-aside/*")] == [old]
+
+
+def test_three_formats_whose_tiles_share_no_block_of_tokens(tmp_path):
+    tensors, tokens = {}, TOKENS * 14
+    for name, format, rows in (("q", "Q8_0_R8", 128), ("k", "Q6_0_R4", 64), ("v", "Q5_0_R4", 64)):
+        data = random_weights(FORMATS[format], rows, 128, np.random.default_rng(0))
+        tensors[f"blk.0.attn_{name}.weight"] = (tensor_type(format).id, (128, rows), data.tobytes())
+    path = write_model(tmp_path / "model.gguf", changes={"context_length": 1024}, tensors=tensors)
+
+    def logits():
+        kernels = Kernels.load(build("native", "Q8_0_R8,Q6_0_R4,Q5_0_R4,F32"))
+        with Model.load(path, kernels, 2, batch=1024) as model:
+            return model.logits(tokens)
+
+    wanted = logits()
+    for format, height in (("Q8_0_R8", 7), ("Q6_0_R4", 11), ("Q5_0_R4", 9)):
+        put(record(format, settings={"tile_tokens": height}), f"{format}.json")
+    assert np.abs(logits() - wanted).max() < 0.02 * np.abs(wanted).max()

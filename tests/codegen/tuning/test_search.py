@@ -13,6 +13,7 @@ from rowloom.codegen.tuning.demand import demand_of_formats, demand_of_model
 from rowloom.codegen.tuning.jobs import Heads
 from rowloom.codegen.tuning.search import Search
 from rowloom.codegen.tuning.subjects import subjects_of
+from rowloom.runtime import RowloomError
 from rowloom.runtime.gguf_file import GgufFile
 from rowloom.schedules.targets import TARGETS
 from tiny_models import write_model
@@ -29,7 +30,10 @@ class MadeUpMachine:
         self.noise, self.fault, self.samples = random.Random(0), fault, 0
 
     def link_all(self, candidates):
-        return [next(iter(contents.matmul_tiles.values()))["long"] for contents in candidates]
+        libraries = [next(iter(contents.matmul_tiles.values()))["long"] for contents in candidates]
+        if "compile" in map(self.fault, libraries):
+            raise ChildProcessError("generating it failed")
+        return libraries
 
     def ask(self, method, tiles, job, *_):
         if self.fault(tiles) == method:
@@ -78,11 +82,29 @@ def test_it_recovers_from_poor_tiles():
     assert searched(MadeUpMachine())[0].settings.items() >= BEST.items()
 
 
-@pytest.mark.parametrize("fault", ["wrong", "is_right", "seconds"])
+@pytest.mark.parametrize("fault", ["wrong", "compile", "is_right", "seconds"])
 def test_a_fast_candidate_that_is_wrong_or_crashes_costs_only_itself(fault, capsys):
     record, _ = searched(MadeUpMachine(lambda tiles: fault if tiles.token_block == 128 else None))
     assert record.settings.items() >= (BEST | {"token_block": 512}).items()
     assert "Skipping a candidate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("answers", [0, 9, 60])
+def test_a_lost_link_ends_the_search_and_spoils_no_record(answers):
+    record = replace(searched(MadeUpMachine())[0], searched=())
+    store.save(record)
+    machine, left = MadeUpMachine(), iter(range(answers))
+
+    def ask(*arguments):
+        if next(left, None) is None:
+            raise ChildProcessError("it crashed or hung")
+        return MadeUpMachine.ask(machine, *arguments)
+
+    machine.ask = ask
+    with pytest.raises(RowloomError, match="what was finished is kept"):
+        searched(machine)
+    (kept,) = store.stored_records(CPU)
+    assert kept.settings == record.settings and len(kept.searched) < 3
 
 
 def test_no_time_is_no_work():
@@ -106,6 +128,6 @@ def test_a_models_costliest_kernels_come_first(tmp_path):
         subjects = subjects_of(demand_of_model(file), Heads(4, 2, 64), TARGET, CPU.hardware, 2, True)
     names = [str(subject.kernel) for subject in subjects]
     assert names[:3] == ["matmul Q8_0_R8 short", "attention", "matmul F32_W16 short"]
-    assert "matmul Q8_0 short" in names and names[-1] == "threads Q8_0_R8 short"
+    assert "matmul Q8_0 short" in names and names[-1] == "threads Q8_0_R8 128"
     ((_, job),) = subjects[0].jobs(subjects[0].default, 512)
     assert (job.matrix.rows, job.matrix.cols, job.tokens) == (4096, 128, 512 * 3 // 8)
