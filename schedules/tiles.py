@@ -95,7 +95,12 @@ def default_attention_tiles(target: Target) -> AttentionTiles:
 def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> MatmulTiles:
     exact = exact_recipe(target, format)
     narrow = target.narrow_codes_are_faster and (exact.largest or 255) < 64
-    paired = hardware.spare_adders and target.lanes == 16
+    # A bias costs the paired kernel more than a scale for 128 columns costs the rounded one.
+    paired = (
+        hardware.spare_adders
+        and target.lanes == 16
+        and not (exact.biased and format.scheme.coarsest_run > 64)
+    )
     pairs = 3 if paired and paired_recipe(target, format, 3) else 0
     rounded = rounded_recipe(target, format) is not None and not narrow and not pairs
     streams = 2 if not exact.integer and target.lanes >= format.rows > 1 else 1
