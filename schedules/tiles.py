@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from rowloom.schedules.formats import Format
-from rowloom.schedules.recipes import Recipe, exact_recipe, paired_recipe, rounded_recipe
+from rowloom.schedules.recipes import Recipe, exact_recipe, memory_streams, paired_recipe, rounded_recipe
 from rowloom.schedules.targets import Target
 
 SCHEDULE_VERSION = 1  # raise it when tiles tuned for earlier schedules would mislead
@@ -117,7 +117,7 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
         panel_from=1 + max(streamed, EXACT_TOKENS * rounded),
         streams=streams,
-        prefetch_bytes=4096,
+        prefetch_bytes=4096 if memory_streams(format, streams * target.row_tile(format.rows)) < 4 else 3072,
         keep_layout=False,
     )
     return with_register_tile(target, format, tiles)
