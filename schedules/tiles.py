@@ -105,7 +105,8 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
     rounded = rounded_recipe(target, format) is not None and not narrow and not pairs
     streams = 2 if not exact.integer and target.lanes >= format.rows > 1 else 1
     # Streaming decodes again for each tile of tokens, which is worth it while decoding is cheap.
-    passes = 1 if format.rows == 1 else 2 if exact.integer else 4
+    packed = format.block_bytes < format.rows * format.columns
+    passes = 1 if format.rows == 1 else 2 if packed else 3 if exact.integer else 4
     streamed = passes * stream_widths(target, format, streams * target.row_tile(format.rows))[-1]
     tiles = MatmulTiles(
         rounded=rounded,

@@ -1,6 +1,8 @@
 """Every format on every target, against ik_llama.cpp's vectors, gguf's dequantisers and float64 products."""
 
 import json
+from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 
 import gguf
@@ -13,6 +15,9 @@ from hypothesis import strategies as st
 from remote_weights import RemoteWeights, assert_product, whole_activations
 from rowloom.runtime.tensor_types import INTERLEAVED_FORM, MEMORY_TYPES, tensor_type
 from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.space import matmul_space
+from rowloom.schedules.targets import TARGETS
+from rowloom.schedules.tiles import Hardware, default_matmul_tiles
 
 # Of each format's dequantised seeded bytes, pinned while it matched the vectors or gguf.
 DIGESTS = json.loads(Path(__file__).with_name("format_digests.json").read_bytes())
@@ -189,3 +194,11 @@ def test_a_nan_spoils_its_own_token_only(library, format, tokens):
     y = RemoteWeights.random(library, format, 16, 256).matmul(x)
     assert np.isnan(y[1]).all()
     assert np.isfinite(np.delete(y, 1, axis=0)).all()
+
+
+def test_default_tiles_are_among_those_that_a_record_may_hold(target):
+    for description, hardware in product(FORMATS.values(), (Hardware(1 << 18), Hardware(1 << 21, True))):
+        tiles = asdict(default_matmul_tiles(TARGETS[target], description, hardware))
+        assert all(
+            tiles[name] in values for name, values in matmul_space(TARGETS[target], description).items()
+        )
