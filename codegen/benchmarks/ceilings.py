@@ -18,7 +18,7 @@ from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
 
-RUNS, STEPS, REPEATS, TRIES = 4, 8, 20_000, 5
+RUNS, STEPS, REPEATS, TRIES = 4, 8, 400_000, 20
 READ_BYTES, FETCH_BYTES = 1 << 29, 4096
 WAYS_TO_READ = ((1, True), (2, False), (4, True))  # streams for each thread, and whether it prefetches
 
@@ -44,7 +44,7 @@ class Ceilings:
 
     @cached_property
     def multiply_adds(self) -> dict[str, float]:
-        """By `Recipe.element`. The best of a few tries, since noise only ever slows a core."""
+        """By `Recipe.element`. The best of many tries, since noise only ever slows a core."""
         return {recipe.element: max(self._multiply(recipe) for _ in range(TRIES)) for recipe in self._peaks}
 
     def read_bytes(self) -> float:

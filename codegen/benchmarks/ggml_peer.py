@@ -106,6 +106,7 @@ class _Ggml:
             ggml.ggml_build_forward_expand(graph, placed(ggml.ggml_mul_mat(context, left, right), y))
         plan = ggml.ggml_graph_plan(graph, threads, None)
         plan.work, self.work[: plan.work_size] = self.work.ctypes.data, 0
+        ggml.ggml_graph_compute(graph, ctypes.byref(plan))  # wakes the threads
         start = time.perf_counter()
         failed = ggml.ggml_graph_compute(graph, ctypes.byref(plan))
         seconds = time.perf_counter() - start

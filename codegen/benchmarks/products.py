@@ -3,6 +3,7 @@
 import json
 import statistics
 import time
+import timeit
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
@@ -13,7 +14,11 @@ from rowloom.codegen.benchmarks.cold_weights import ColdWeights
 from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
 from rowloom.codegen.progress import track
 from rowloom.codegen.table import markdown
+from rowloom.runtime.abi import Weights
 from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.operations import Buffer, Finish, Linear, Project
+from rowloom.runtime.plan import Plan
+from rowloom.runtime.team import Team
 from rowloom.runtime.tensor import Tensor
 from rowloom.runtime.tensor_types import tensor_type
 from rowloom.schedules.formats import FORMATS
@@ -21,7 +26,7 @@ from rowloom.schedules.recipes import exact_recipe
 from rowloom.schedules.targets import TARGETS
 
 ROWS = COLS = 4096
-SECONDS_PER_TRY = 0.02
+SECONDS_PER_TRY = 0.012
 SETTLING_SECONDS = 0.03  # for one side's threads to stop spinning before the other is timed
 
 
@@ -38,12 +43,18 @@ class ProductSpeed:
     share: float
 
 
-def time_products(kernels: Kernels, matrices: Sequence[Tensor], x: np.ndarray, threads: int) -> float:
-    """Seconds for each matrix times `x`, activation quantisation included."""
-    start = time.perf_counter()
+def time_products(kernels: Kernels, matrices: Sequence[Tensor], x: np.ndarray, team: Team) -> float:
+    """Seconds for each matrix times `x`, activation quantisation included.
+
+    As in a model, and in a peer's graph, they are one native call. A first run wakes the threads.
+    """
+    plan = Plan(kernels, len(x), len(x))
+    source, y = Buffer(x.ctypes.data, x.strides[0], COLS), plan.buffer("y", ROWS)
     for w in matrices:
-        kernels.matmul(w, x, threads)
-    return (time.perf_counter() - start) / len(matrices)
+        linear = Linear(Weights.of(w), y=y)
+        plan.add(Project(x=source, finish=Finish.STORE, count=1, linears=(linear,)), [linear])
+    plan.finish(team, team)
+    return timeit.repeat(lambda: plan.run(0, len(x), 0, 0, 0), number=1, repeat=2)[1] / len(matrices)
 
 
 def measure_products(
@@ -57,7 +68,7 @@ def measure_products(
     repack: bool,
 ) -> Iterator[ProductSpeed]:
     """Medians, with our tries and the peer's taking turns."""
-    weights = ColdWeights()
+    weights, team = ColdWeights(), Team(kernels, threads)
     for format in track(formats, "Timing products"):
         size = ROWS * tensor_type(format).row_bytes(COLS)
         stored = Tensor(np.empty(size, np.uint8), format, ROWS, COLS)
@@ -70,19 +81,18 @@ def measure_products(
                 tokens * ROWS * COLS,
             )
             computing = work / ceilings.multiply_adds[element]
-            once = min(time_products(kernels, weights.take(1), x, threads) for _ in range(2))
-            count = max(1, round(SECONDS_PER_TRY / once))
+            count = max(1, round(SECONDS_PER_TRY / time_products(kernels, weights.take(4), x, team)))
             ours, theirs, rates = [], [], [ceilings.read_bytes()]
-            for _ in range(1 + repetitions):  # the first only warms up
+            for _ in range(repetitions):
                 # The bandwidth drifts, so where it may be the ceiling it takes turns too.
                 if size / rates[0] > computing / 1.5:
                     rates.append(ceilings.read_bytes())
-                ours.append(time_products(kernels, weights.take(count), x, threads))
+                ours.append(time_products(kernels, weights.take(count), x, team))
                 if peer and None not in theirs:
                     time.sleep(SETTLING_SECONDS)
                     theirs.append(peer.seconds(format, ROWS, COLS, tokens, threads, count))
                     time.sleep(SETTLING_SECONDS)
-            seconds, others = statistics.median(ours[1:]), [each for each in theirs[1:] if each]
+            seconds, others = statistics.median(ours), [each for each in theirs if each]
             floors = {"memory": size / statistics.median(rates), element: computing}
             ceiling = max(floors, key=floors.__getitem__)
             yield ProductSpeed(

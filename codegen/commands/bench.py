@@ -142,7 +142,7 @@ def _bench_kernels(
     from rowloom.codegen.benchmarks.ceilings import Ceilings
     from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
     from rowloom.runtime import Kernels
-    from rowloom.runtime.tensor_types import tensor_type
+    from rowloom.runtime.tensor_types import STORED_TYPES, tensor_type
     from rowloom.schedules.targets import TARGETS
 
     with contextlib.closing(GgmlPeer(against[0])) if against else contextlib.nullcontext() as peer:
@@ -150,7 +150,7 @@ def _bench_kernels(
         names = (
             [tensor_type(name.strip()).name for name in formats.split(",")]
             if formats
-            else library.manifest["formats"]
+            else [kind.name for kind in STORED_TYPES if library.supports(kind)]
         )
         ceilings = Ceilings(TARGETS[library.target], threads)
         speeds = list(
