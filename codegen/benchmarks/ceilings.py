@@ -26,7 +26,7 @@ WAYS_TO_READ = ((1, True), (2, False), (4, True))  # streams for each thread, an
 class Ceilings:
     def __init__(self, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
-        self._tile = (6, 2) if target.registers == 32 else (4, 2)
+        self._tile = (6, 4) if target.registers == 32 else (4, 2)
         narrowest = 15 if target.narrow_codes_are_faster else target.largest_unsigned_code
         recipes = [Recipe("int8", largest=narrowest), Recipe("f32"), *[Recipe("bf16")] * target.has_bf16_dot]
         here = target.name, host_platform()
