@@ -13,7 +13,7 @@ from rowloom.codegen import build
 from rowloom.codegen.library.cpu import linux_cpu, this_cpu
 from rowloom.codegen.loading import load_model
 from rowloom.codegen.tuning import store
-from rowloom.codegen.tuning.record import read_records
+from rowloom.codegen.tuning.record import encode, read_records
 from rowloom.runtime import Kernels, Model, RowloomError, Tensor
 from rowloom.runtime.tensor_types import tensor_type
 from rowloom.runtime.threads import default_threads
@@ -197,3 +197,8 @@ def test_three_formats_whose_tiles_share_no_block_of_tokens(tmp_path):
     for format, height in (("Q8_0_R8", 7), ("Q6_0_R4", 11), ("Q5_0_R4", 9)):
         put(record(format, settings={"tile_tokens": height}), f"{format}.json")
     assert np.abs(logits() - wanted).max() < 0.02 * np.abs(wanted).max()
+
+
+def test_records_of_format_version_1_open_whole():
+    path = Path(__file__).with_name("records_version_1.json")
+    assert json.loads(encode(read_records(path))) == json.loads(path.read_bytes())
