@@ -13,7 +13,7 @@ from pathlib import Path
 from rowloom.codegen import build
 from rowloom.codegen.library.adapters import ADAPTERS
 from rowloom.codegen.loading import formats_in
-from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.gguf.file import GgufFile
 
 
 def measure(command: list[str], preload: str) -> dict[str, float]:

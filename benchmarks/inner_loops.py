@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from rowloom.codegen.library.contents import Contents, find_formats
 from rowloom.codegen.library.machine import find_platform
 from rowloom.codegen.library.units import Unit, compile_units
-from rowloom.runtime.tensor_types import FASTER_FORM
+from rowloom.runtime.gguf.tensor_types import FASTER_FORM
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS, Target
-from rowloom.schedules.tiles import Schedule
+from rowloom.schedules.tiles.settings import TileSettings
 
 MULTIPLY = re.compile(r"sdot|smmla|bfdot|vpdpbusd|vpmaddubsw|vdpbf16ps")
 MULTIPLY_FLOATS = re.compile(r"fmla|vfmadd")
@@ -47,15 +47,15 @@ def measure(target: Target, formats: str | None) -> list[Loop]:
     """The panel kernel and each streaming kernel, for the layouts that these formats have once loaded."""
     wanted: list[tuple[str, str, Unit]] = []
     for name in (name for name in find_formats(formats) if name not in FASTER_FORM):
-        units = Contents(target, find_platform(None, [target]), [name], Schedule()).units
+        units = Contents(target, find_platform(None, [target]), [name], TileSettings()).units
         wanted.append((name, "panel", [u for u in units if u.function.endswith(":multiply_kernel")][-1]))
         wanted += [(name, "stream", u) for u in units if u.function.endswith(":stream_kernel")]
     compile_units((unit for _, _, unit in wanted), listings=True)
     loops = []
     for name, kernel, unit in wanted:
         if kernel == "panel":
-            recipe, tokens, vectors, steps = unit.arguments
-            rows, columns = vectors * target.lanes, steps * recipe.depth
+            operands, tokens, vectors, steps = unit.arguments
+            rows, columns = vectors * target.lanes, steps * operands.depth
         else:
             (_, tokens, rows), columns = unit.arguments, FORMATS[name].columns
         listing = unit.stem.with_suffix(".s").read_text()

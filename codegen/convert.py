@@ -6,7 +6,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from rowloom.codegen.files.atomic import check_output
 from rowloom.codegen.files.metadata import Metadata
 from rowloom.codegen.files.plan import Step, why_untouched
 from rowloom.codegen.files.stream import Bytes, TensorStream
@@ -17,7 +16,8 @@ from rowloom.codegen.huggingface.settings import Settings
 from rowloom.codegen.huggingface.vocabulary import convert_vocabulary
 from rowloom.codegen.huggingface.weights import read_weights
 from rowloom.codegen.quantize import Recipe, quantized_tensors, type_metadata
-from rowloom.runtime.tensor_types import TYPES_BY_NAME
+from rowloom.codegen.system.atomic import check_output
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 
 
 def convert(

@@ -3,18 +3,19 @@
 import contextlib
 import os
 
-from rowloom.codegen import build, progress
+from rowloom.codegen import build
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.machine import find_targets, require_target
+from rowloom.codegen.library.records.store import stored_records
 from rowloom.codegen.model_source import resolve_model
-from rowloom.codegen.tuning.demand import demand_of_model, threads_kernel
-from rowloom.codegen.tuning.store import stored_records
+from rowloom.codegen.system import progress
+from rowloom.codegen.workload import threads_kernel, workload_of_model
 from rowloom.runtime.architectures import architecture_of
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.hyperparameters import Hyperparameters
-from rowloom.runtime.kernels import Kernels
-from rowloom.runtime.model import Model
-from rowloom.runtime.threads import default_threads
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.model.model import Model
+from rowloom.runtime.native.cores import default_threads
+from rowloom.runtime.native.kernels import Kernels
+from rowloom.runtime.nn.hyperparameters import Hyperparameters
 from rowloom.schedules.formats import FORMATS
 
 SLOW_LOAD_BYTES = 1 << 30
@@ -53,8 +54,8 @@ def load_model(
 
 def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | None]:
     """For generation and for prompts, if they were tuned with the cores that this process has."""
-    if demand := demand_of_model(file):
-        wanted = (threads_kernel(demand), kernels.target, default_threads())
+    if workload := workload_of_model(file):
+        wanted = (threads_kernel(workload), kernels.target, default_threads())
         for record in stored_records(this_cpu()):
             if (record.kernel, record.target, record.threads) == wanted:
                 return record.settings["generation"], record.settings["prompt"]

@@ -6,16 +6,13 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
-from rowloom.codegen.home import cache_dir
+from rowloom.codegen.huggingface.names import ON_HUB
+from rowloom.codegen.system.home import cache_dir
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import tensor_type
+from rowloom.runtime.gguf.tensor_types import tensor_type
 
 DEFAULT_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TYPE = "Q6_0_R4"  # of a model that is converted from safetensors
-
-ON_HUB = re.compile(
-    r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?:[:/](?P<file>.+\.gguf)|:(?P<quant>[\w.-]+))?", re.ASCII
-)
 
 
 def resolve_model(spec: str | os.PathLike[str] | None) -> Path:
@@ -61,7 +58,7 @@ def _recall(record: Path) -> Path | None:
 def _fetch(remote: re.Match[str], record: Path) -> Path:
     from filelock import FileLock
 
-    from rowloom.codegen import hub
+    from rowloom.codegen.huggingface import hub
 
     repository, quant = remote["repository"], remote["quant"]
     record.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from rowloom.codegen.files.atomic import check_output
 from rowloom.codegen.files.imatrix import Floats, ImportanceMatrix
 from rowloom.codegen.files.metadata import FILE_TYPE, Metadata, stored_metadata
 from rowloom.codegen.files.plan import Step
@@ -15,9 +14,10 @@ from rowloom.codegen.files.recipe import Recipe, base_type
 from rowloom.codegen.files.relayout import dequantized, kernels_for, repacked
 from rowloom.codegen.files.stream import FLOATS, TensorStream
 from rowloom.codegen.files.writer import write_gguf
+from rowloom.codegen.system.atomic import check_output
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.tensor_types import TYPES_BY_NAME, TensorType
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, TensorType
 
 __all__ = ["Recipe", "quantize", "quantized_tensors", "type_metadata"]
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from rowloom.codegen.files.atomic import check_output
 from rowloom.codegen.files.metadata import FILE_TYPE, Metadata, stored_metadata
 from rowloom.codegen.files.plan import Step, name_pattern, why_not_interleaved, why_untouched
 from rowloom.codegen.files.relayout import kernels_for, repacked
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.codegen.files.writer import write_gguf
+from rowloom.codegen.system.atomic import check_output
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.tensor_types import INTERLEAVED_FORM, TYPES_BY_NAME
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, TYPES_BY_NAME
 
 # Mixtures such as Q4_K_S share their interleaved file type with Q4_K_M, so a key remembers them for --undo.
 MIXTURES = {11: "Q3_K", 13: "Q3_K", 14: "Q4_K", 16: "Q5_K", 21: "Q2_K"}

@@ -10,12 +10,12 @@ import gguf
 import numpy as np
 import torch
 
-from rowloom.runtime import abi
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.kernels import Kernels
+from rowloom.runtime.gguf.tensor import Tensor
+from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.runtime.memory import HUGE_PAGE, reserve
-from rowloom.runtime.tensor import Tensor
-from rowloom.runtime.tensor_types import tensor_type
+from rowloom.runtime.native import abi
+from rowloom.runtime.native.kernels import Kernels
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 QUANTISED = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "MXFP4")

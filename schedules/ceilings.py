@@ -2,18 +2,21 @@
 
 from tvm import s_tir, te
 
-from rowloom.schedules.dots import Dot, tile_intrinsic
-from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, lines_ahead, prefetching, separate_start
-from rowloom.schedules.lowering import Kernel, Stage
-from rowloom.schedules.recipes import Recipe
+from rowloom.schedules.microkernel.dots import Dot, tile_intrinsic
+from rowloom.schedules.microkernel.prefetch import CACHE_LINE, prefetch_lines, prefetching
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.operands import OperandLayout
+from rowloom.schedules.tir.intrinsics import in_registers, separate_start
+from rowloom.schedules.tir.lowering import Kernel, Stage
 
 STEPS = 8
 
 
-def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, length: int) -> Kernel:
+def multiply_kernel(
+    target: Target, operands: OperandLayout, tokens: int, vectors: int, length: int
+) -> Kernel:
     """`repeats` times over operands that stay in the first-level cache, each `length` runs of 8 words."""
-    dot, lanes = Dot(recipe.element, recipe.largest, target.zips and recipe.integer), target.lanes
+    dot, lanes = Dot(operands.element, operands.largest, target.zips and operands.integer), target.lanes
     weights = te.placeholder((length, vectors, STEPS, lanes), dot.word, "weights")
     words = te.placeholder((length, tokens, STEPS), dot.word, "words")
     repeats = te.var("repeats")
@@ -38,7 +41,7 @@ def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, l
 
 
 def read_kernel(target: Target, streams: int, fetching: bool) -> Kernel:
-    """Adds up `streams` rows of `lines` cache lines side by side, perhaps fetching each from `ahead` on."""
+    """Adds up `streams` rows of `lines` cache lines side by side, with or without prefetches."""
     lines = te.var("lines")
     data, line = te.placeholder((streams, lines, 16), "int32", "data"), te.reduce_axis((0, lines))
     totals = te.compute((streams, 16), lambda s, i: te.sum(data[s, line, i], axis=line), "totals")
@@ -51,6 +54,8 @@ def read_kernel(target: Target, streams: int, fetching: bool) -> Kernel:
     separate_start(sch, block, line)
     function, turn = sch.mod["main"], sch.get(line).loop_var
     if fetching:
-        addresses = [lines_ahead(s * lines + turn, 1, step=CACHE_LINE)[0] for s in range(streams)]
+        addresses = [prefetch_lines(s * lines + turn, 1, step=CACHE_LINE)[0] for s in range(streams)]
         function = prefetching(target, function, turn, addresses, level=1)
-    return Kernel("read", "const void *data, void *totals, int32_t lines, int64_t ahead", [Stage(function)])
+    return Kernel(
+        "read", "const void *data, void *totals, int32_t lines, int64_t prefetch_address", [Stage(function)]
+    )

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from remote_library import RemoteLibrary, launcher
 from rowloom.codegen import build
-from rowloom.codegen.cli import main
+from rowloom.codegen.cli.main import main
 from rowloom.runtime import Kernels
 from rowloom.schedules.targets import TARGETS
 
@@ -89,7 +89,7 @@ def library(remote, target):
 @pytest.fixture
 def codegen(native_build, monkeypatch, capsys):
     """Run a command on the shared library, and check its status. Gives stdout, or for a failure stderr."""
-    for module in ("loading", "commands.info"):
+    for module in ("loading", "cli.commands.info"):
         monkeypatch.setattr(f"rowloom.codegen.{module}.build", lambda *arguments, **options: native_build)
 
     def run(*arguments, status=0):

@@ -4,8 +4,8 @@ import ctypes
 
 import numpy as np
 
-from rowloom.runtime.abi import Weights
-from rowloom.runtime.tensor_types import tensor_type
+from rowloom.runtime.gguf.tensor_types import tensor_type
+from rowloom.runtime.native.abi import Weights
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.random_weights import random_weights
 

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from rowloom.runtime.operations import KINDS, Buffer, Operation, Step
+from rowloom.runtime.native.operations import KINDS, Buffer, Operation, Step
 
 
 def buffer_of(array):
@@ -10,14 +10,14 @@ def buffer_of(array):
     return Buffer(array.ctypes.data, array.strides[0], array[0].size)
 
 
-def lone_team(library, scratch_bytes):
-    """The address of a team of one thread."""
-    team = library.zeros(library.call("rowloom_team_bytes", 1, result=ctypes.c_size_t))
-    library.call("rowloom_team_set", team, 1, library.zeros(scratch_bytes), scratch_bytes)
-    return team.ctypes.data
+def lone_pool(library, scratch_bytes):
+    """The address of a pool of one thread."""
+    pool = library.zeros(library.call("rowloom_pool_bytes", 1, result=ctypes.c_size_t))
+    library.call("rowloom_pool_set", pool, 1, library.zeros(scratch_bytes), scratch_bytes)
+    return pool.ctypes.data
 
 
-def run_operation(library, team, arguments, **step):
+def run_operation(library, pool, arguments, **step):
     operation = Operation(KINDS.index(type(arguments)), True, library.structure(arguments).ctypes.data)
     operations = library.structure(operation).ctypes.data_as(ctypes.POINTER(Operation))
-    library.call("rowloom_run_step", team, library.structure(Step(operations, 1, **step)))
+    library.call("rowloom_run_step", pool, library.structure(Step(operations, 1, **step)))

@@ -7,9 +7,9 @@ import threading
 import numpy as np
 import tokenizers
 
-from rowloom.runtime.chat_template import ChatTemplate
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.tokenizer import Tokenizer
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.text.chat_template import ChatTemplate
+from rowloom.runtime.text.tokenizer import Tokenizer
 
 CORPUS = (
     "Hello there, it's the 12345th time that they're weaving; I'LL weave 2024 rows/day...\n\n"

@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.machine import find_targets, host_platform
-from rowloom.runtime.threads import default_threads
+from rowloom.runtime.native.cores import default_threads
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.tiles import SCHEDULE_VERSION, default_matmul_tiles
+from rowloom.schedules.tiles.settings import SCHEDULE_VERSION, default_matmul_tiles
 
 NATIVE = find_targets("native")[0]
 

@@ -15,8 +15,8 @@ from rowloom.codegen.library.linking import link
 from rowloom.codegen.library.machine import host_platform
 from rowloom.codegen.library.units import Unit, compile_units
 from rowloom.runtime.memory import CACHE_LINE, reserve
-from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.operands import OperandLayout
 
 RUNS, STEPS, REPEATS, TRIES = 4, 8, 400_000, 20
 READ_BYTES, FETCH_BYTES = 1 << 29, 4096
@@ -28,7 +28,11 @@ class Ceilings:
         self._target, self._threads = target, threads
         self._tile = (6, 4) if target.registers == 32 else (4, 2)
         narrowest = 15 if target.narrow_codes_are_faster else target.largest_unsigned_code
-        recipes = [Recipe("int8", largest=narrowest), Recipe("f32"), *[Recipe("bf16")] * target.has_bf16_dot]
+        recipes = [
+            OperandLayout("int8", largest=narrowest),
+            OperandLayout("f32"),
+            *[OperandLayout("bf16")] * target.has_bf16_dot,
+        ]
         here = target.name, host_platform()
         self._peaks = {r: Unit(*here, "ceilings:multiply_kernel", (r, *self._tile, RUNS)) for r in recipes}
         self._reads = [Unit(*here, "ceilings:read_kernel", way) for way in WAYS_TO_READ]
@@ -44,19 +48,21 @@ class Ceilings:
 
     @cached_property
     def multiply_adds(self) -> dict[str, float]:
-        """By `Recipe.element`. The best of many tries, since noise only ever slows a core."""
-        return {recipe.element: max(self._multiply(recipe) for _ in range(TRIES)) for recipe in self._peaks}
+        """By `OperandLayout.element`. The best of many tries, since noise only ever slows a core."""
+        return {
+            operands.element: max(self._multiply(operands) for _ in range(TRIES)) for operands in self._peaks
+        }
 
     def read_bytes(self) -> float:
         """The best way's rate just now. It can halve from one minute to the next on a shared machine."""
         return max(map(self._read, self._reads))
 
-    def _multiply(self, recipe: Recipe) -> float:
-        kernel, zeros = self._library[self._peaks[recipe].symbol("peak")], np.zeros(1 << 14, np.uint8)
+    def _multiply(self, operands: OperandLayout) -> float:
+        kernel, zeros = self._library[self._peaks[operands].symbol("peak")], np.zeros(1 << 14, np.uint8)
         seconds = self._time(
             lambda i: kernel(_address(zeros), _address(zeros), _address(self._totals[i]), REPEATS)
         )
-        per_step = recipe.depth * self._tile[0] * self._tile[1] * self._target.lanes
+        per_step = operands.depth * self._tile[0] * self._tile[1] * self._target.lanes
         return self._threads * REPEATS * RUNS * STEPS * per_step / seconds
 
     def _read(self, unit: Unit) -> float:

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
+from rowloom.runtime.gguf.tensor import Tensor
 from rowloom.runtime.memory import CACHE_LINE, reserve
-from rowloom.runtime.tensor import Tensor
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.random_weights import random_weights
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rowloom.codegen.benchmarks.cold_weights import ColdWeights
-from rowloom.codegen.child import Child, serve
+from rowloom.codegen.system.child import Child, serve
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.memory import reserve
 

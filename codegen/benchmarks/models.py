@@ -8,10 +8,10 @@ from pathlib import Path
 from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.benchmarks.llama_bench import LlamaBench, PeerFailure
 from rowloom.codegen.benchmarks.results import Result, Setting, Speed, Workload
-from rowloom.codegen.progress import note
-from rowloom.codegen.tuning.demand import multiplied_tensors
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.model import Model
+from rowloom.codegen.system.progress import note
+from rowloom.codegen.workload import multiplied_tensors
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.model.model import Model
 
 HOPELESS = 0.6  # of the best peer's speed: a setting that is slower at everything runs only once
 

@@ -12,18 +12,18 @@ import numpy as np
 from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.benchmarks.cold_weights import ColdWeights
 from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
-from rowloom.codegen.progress import track
-from rowloom.codegen.table import markdown
-from rowloom.runtime.abi import Weights
-from rowloom.runtime.kernels import Kernels
-from rowloom.runtime.operations import Buffer, Finish, Linear, Project
-from rowloom.runtime.plan import Plan
-from rowloom.runtime.team import Team
-from rowloom.runtime.tensor import Tensor
-from rowloom.runtime.tensor_types import tensor_type
+from rowloom.codegen.system.progress import track
+from rowloom.codegen.system.table import markdown
+from rowloom.runtime.gguf.tensor import Tensor
+from rowloom.runtime.gguf.tensor_types import tensor_type
+from rowloom.runtime.native.abi import Weights
+from rowloom.runtime.native.kernels import Kernels
+from rowloom.runtime.native.operations import Buffer, Epilogue, Linear, Project
+from rowloom.runtime.native.thread_pool import ThreadPool
+from rowloom.runtime.nn.plan import Plan
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.recipes import exact_recipe
 from rowloom.schedules.targets import TARGETS
+from rowloom.schedules.tiles.operands import exact_operands
 
 ROWS = COLS = 4096
 SECONDS_PER_TRY = 0.012
@@ -43,7 +43,7 @@ class ProductSpeed:
     share: float
 
 
-def time_products(kernels: Kernels, matrices: Sequence[Tensor], x: np.ndarray, team: Team) -> float:
+def time_products(kernels: Kernels, matrices: Sequence[Tensor], x: np.ndarray, pool: ThreadPool) -> float:
     """Seconds for each matrix times `x`, activation quantisation included.
 
     As in a model, and in a peer's graph, they are one native call. A first run wakes the threads.
@@ -52,8 +52,8 @@ def time_products(kernels: Kernels, matrices: Sequence[Tensor], x: np.ndarray, t
     source, y = Buffer(x.ctypes.data, x.strides[0], COLS), plan.buffer("y", ROWS)
     for w in matrices:
         linear = Linear(Weights.of(w), y=y)
-        plan.add(Project(x=source, finish=Finish.STORE, count=1, linears=(linear,)), [linear])
-    plan.finish(team, team)
+        plan.add(Project(x=source, finish=Epilogue.STORE, count=1, linears=(linear,)), [linear])
+    plan.finish(pool, pool)
     return timeit.repeat(lambda: plan.run(0, len(x), 0, 0, 0), number=1, repeat=2)[1] / len(matrices)
 
 
@@ -68,26 +68,26 @@ def measure_products(
     repack: bool,
 ) -> Iterator[ProductSpeed]:
     """Medians, with our tries and the peer's taking turns."""
-    weights, team = ColdWeights(), Team(kernels, threads)
+    weights, pool = ColdWeights(), ThreadPool(kernels.library, threads)
     for format in track(formats, "Timing products"):
         size = ROWS * tensor_type(format).row_bytes(COLS)
         stored = Tensor(np.empty(size, np.uint8), format, ROWS, COLS)
         layout = kernels.fastest_layout(stored).name if repack else format
         weights.fill(layout, ROWS, COLS)
-        element = exact_recipe(TARGETS[kernels.target], FORMATS[format]).element
+        element = exact_operands(TARGETS[kernels.target], FORMATS[format]).element
         for tokens in token_counts:
             x, work = (
                 np.random.default_rng(0).standard_normal((tokens, COLS), np.float32),
                 tokens * ROWS * COLS,
             )
             computing = work / ceilings.multiply_adds[element]
-            count = max(1, round(SECONDS_PER_TRY / time_products(kernels, weights.take(4), x, team)))
+            count = max(1, round(SECONDS_PER_TRY / time_products(kernels, weights.take(4), x, pool)))
             ours, theirs, rates = [], [], [ceilings.read_bytes()]
             for _ in range(repetitions):
                 # The bandwidth drifts, so where it may be the ceiling it takes turns too.
                 if size / rates[0] > computing / 1.5:
                     rates.append(ceilings.read_bytes())
-                ours.append(time_products(kernels, weights.take(count), x, team))
+                ours.append(time_products(kernels, weights.take(count), x, pool))
                 if peer and None not in theirs:
                     time.sleep(SETTLING_SECONDS)
                     theirs.append(peer.seconds(format, ROWS, COLS, tokens, threads, count))

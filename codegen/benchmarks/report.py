@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rowloom.codegen.benchmarks.results import Result, Setting, Speed
-from rowloom.codegen.table import markdown
+from rowloom.codegen.system.table import markdown
 from rowloom.runtime.errors import RowloomError
 
 Versions = Mapping[Path, str]  # of each peer's program

@@ -10,8 +10,8 @@ from rowloom.codegen.files.metadata import Metadata
 from rowloom.codegen.files.plan import READ_BY_ROW
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.gguf_header import MAX_NAME_BYTES, MAX_TENSORS
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.gguf.header import MAX_NAME_BYTES, MAX_TENSORS
 
 Floats = NDArray[np.float32]
 # Of the largest, so that columns which the calibration text never lit are still rounded with care.

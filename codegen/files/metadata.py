@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.gguf_header import ARRAY, SCALAR_CODES, STRING
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.gguf.header import ARRAY, SCALAR_CODES, STRING
 
 Value = str | list[str] | np.generic | NDArray[Any]
 Metadata = dict[str, Value]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import TensorType
+from rowloom.runtime.gguf.tensor_types import TensorType
 
 # Runtimes fetch single rows of these, which an interleaved type cannot give.
 READ_BY_ROW = re.compile(r"(^|_)token_embd\.weight$")

@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from rowloom.codegen.home import cache_dir
 from rowloom.codegen.library.machine import find_targets, host_platform
 from rowloom.codegen.library.units import Unit, compile_units, digest
-from rowloom.codegen.progress import bar
+from rowloom.codegen.system.home import cache_dir
+from rowloom.codegen.system.progress import bar
 
 # The names of a float type and of the type that it becomes, and whether an importance matrix guides it.
 Job = tuple[str, str, bool]

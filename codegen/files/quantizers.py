@@ -11,7 +11,7 @@ from rowloom.codegen.files.imatrix import Floats
 from rowloom.codegen.files.quantizer_library import Job, load_quantizers
 from rowloom.codegen.files.stream import FLOATS, Bytes, TensorStream
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import TensorType
+from rowloom.runtime.gguf.tensor_types import TensorType
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.quantizers import TILE_ROWS
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rowloom.codegen.files.plan import Step, name_pattern, why_not_interleaved, why_untouched
 from rowloom.codegen.files.stream import FLOATS, TensorStream
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import INTERLEAVED_FORM, TYPES_BY_NAME, TensorType
+from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, TYPES_BY_NAME, TensorType
 
 _BASE_TYPES = ("BF16", "Q8_0", "Q6_0", "Q5_0", "Q4_0", "IQ4_NL", "MXFP4")
 MODEL_TYPES = (

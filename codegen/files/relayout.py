@@ -8,9 +8,9 @@ from xxhash import xxh3_128
 from rowloom.codegen import build
 from rowloom.codegen.files.stream import Bytes, TensorStream
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.kernels import Kernels
-from rowloom.runtime.tensor import Tensor
-from rowloom.runtime.tensor_types import TYPES_BY_NAME, TensorType
+from rowloom.runtime.gguf.tensor import Tensor
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, TensorType
+from rowloom.runtime.native.kernels import Kernels
 
 
 def kernels_for(kinds: Iterable[TensorType]) -> Kernels:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowloom.runtime.gguf_file import StoredTensor
-from rowloom.runtime.tensor_types import TYPES_BY_NAME, TensorType
+from rowloom.runtime.gguf.file import StoredTensor
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, TensorType
 from rowloom.schedules.quantizers import TILE_ROWS
 
 Bytes = NDArray[np.uint8]

@@ -11,12 +11,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from rowloom.codegen.files.atomic import whole_file
 from rowloom.codegen.files.metadata import Metadata, encode_strings, encode_value
 from rowloom.codegen.files.stream import TensorStream
-from rowloom.codegen.progress import bar
-from rowloom.runtime.gguf_file import DEFAULT_ALIGNMENT
-from rowloom.runtime.threads import thread_count
+from rowloom.codegen.system.atomic import whole_file
+from rowloom.codegen.system.progress import bar
+from rowloom.runtime.gguf.file import DEFAULT_ALIGNMENT
+from rowloom.runtime.native.cores import thread_count
 
 Job = TypeVar("Job")
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from rowloom.codegen.huggingface.names import ON_HUB
 from rowloom.codegen.huggingface.weights import INDEX, shard_names
-from rowloom.codegen.model_source import ON_HUB
 from rowloom.runtime.errors import RowloomError
 
 SETTINGS = (
@@ -45,7 +45,7 @@ class Checkpoint:
         if self._repository:
             from huggingface_hub import snapshot_download
 
-            from rowloom.codegen.hub import hub_errors
+            from rowloom.codegen.huggingface.hub import hub_errors
 
             with hub_errors(self._repository):
                 self._folder = Path(snapshot_download(self._repository, allow_patterns=list(patterns)))

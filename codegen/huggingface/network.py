@@ -11,7 +11,7 @@ from rowloom.codegen.files.stream import Bytes, TensorStream
 from rowloom.codegen.huggingface.rope import convert_rope
 from rowloom.codegen.huggingface.settings import Settings
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tokenizer import MAX_VOCABULARY
+from rowloom.runtime.text.tokenizer import MAX_VOCABULARY
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from rowloom.codegen.files.metadata import Metadata
 from rowloom.codegen.huggingface.settings import Settings
 from rowloom.codegen.huggingface.splitting import splitting_name
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tokenizer import CONTROL_SPELLING
+from rowloom.runtime.text.tokenizer import CONTROL_SPELLING
 
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")

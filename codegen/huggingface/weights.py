@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from rowloom.codegen.files.stream import FLOATS, Bytes, TensorStream
 from rowloom.codegen.huggingface.settings import Settings
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import TYPES_BY_NAME
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 
 INDEX = "model.safetensors.index.json"
 

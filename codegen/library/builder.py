@@ -8,18 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rowloom.codegen.home import cache_dir
 from rowloom.codegen.library.adapters import Adapter, find_adapters
 from rowloom.codegen.library.contents import Contents, find_formats
 from rowloom.codegen.library.machine import Platform, find_platform, find_targets
+from rowloom.codegen.library.records.store import Tuning, records_for, schedule_from
 from rowloom.codegen.library.units import compile_units, compilers, digest, source_digest
-from rowloom.codegen.progress import bar
-from rowloom.codegen.tuning.store import Tuning, records_for, schedule_from
-from rowloom.runtime.abi import ABI_VERSION
+from rowloom.codegen.system.home import cache_dir
+from rowloom.codegen.system.progress import bar
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import TYPES_BY_NAME
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
+from rowloom.runtime.native.abi import ABI_VERSION
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import Schedule
+from rowloom.schedules.tiles.settings import TileSettings
 
 LISTINGS = (".tir", ".ll", ".s")
 EXPORTS = ("rowloom_*",)
@@ -87,7 +87,11 @@ def build(
 
 
 def _build_into(
-    folder: Path, schedules: Mapping[Target, Schedule], platform: Platform, formats: list[str], extras: Extras
+    folder: Path,
+    schedules: Mapping[Target, TileSettings],
+    platform: Platform,
+    formats: list[str],
+    extras: Extras,
 ) -> None:
     contents = [Contents(target, platform, formats, schedule) for target, schedule in schedules.items()]
     units = list(dict.fromkeys(unit for part in contents for unit in part.units))
@@ -123,14 +127,14 @@ def _link_all(contents: Sequence[Contents], kernels: list[Path], extras: Extras,
         made.append(archive(platform, objects, "rowloom", work, EXPORTS))
         libraries.append(("static", "STATIC", made[-1].name))
     if extras.adapters:
-        render("adapters", work)
+        render(["adapters"], work)
     for adapter in extras.adapters:
         own = compile_c(platform, [work / source for source in adapter.sources])
         # The host keeps pointers into an adapter, so it must never be unloaded.
         made.append(
             link(platform, [*objects, *own], adapter.library, work, adapter.exports, ["-z", "nodelete"])
         )
-    return [*made, work / "rowloom.h", *render("packaging", work, libraries=libraries)]
+    return [*made, work / "rowloom.h", *render(["packaging"], work, libraries=libraries)]
 
 
 def _manifest(contents: Sequence[Contents], platform: Platform, formats: list[str]) -> dict[str, object]:

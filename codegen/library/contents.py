@@ -7,18 +7,24 @@ from typing import Any
 from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.library.units import Unit
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import FASTER_FORM, tensor_type
+from rowloom.runtime.gguf.tensor_types import FASTER_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS, Format
-from rowloom.schedules.recipes import (
-    Recipe,
-    exact_recipe,
+from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.operands import (
+    OperandLayout,
+    exact_operands,
     memory_streams,
     panel_fetch_lines,
-    rounded_recipe,
+    requantized_operands,
     zero_code,
 )
-from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import SHAPE_CLASSES, MatmulTiles, Schedule, panel_recipe, stream_widths
+from rowloom.schedules.tiles.settings import (
+    SHAPE_CLASSES,
+    MatmulTiles,
+    TileSettings,
+    panel_operands,
+    stream_widths,
+)
 
 
 def find_formats(names: str | Iterable[str] | None) -> list[str]:
@@ -33,7 +39,9 @@ def find_formats(names: str | Iterable[str] | None) -> list[str]:
 
 
 class Contents:
-    def __init__(self, target: Target, platform: Platform, formats: list[str], schedule: Schedule) -> None:
+    def __init__(
+        self, target: Target, platform: Platform, formats: list[str], schedule: TileSettings
+    ) -> None:
         self.target, self.platform, self.schedule = target, platform, schedule
         self.units: list[Unit] = []
         self.tiles = schedule.attention_tiles(target)
@@ -42,8 +50,8 @@ class Contents:
             for name in formats
         }
         self.operator_units = [
-            self._unit("operators:operator_kernels"),
-            self._unit("attention:attention_kernels", self.tiles),
+            self._unit("operators.vector:operator_kernels"),
+            self._unit("attention.kernels:attention_kernels", self.tiles),
         ]
         self.formats = [
             self._format(FORMATS[name], tiles, most_columns)
@@ -87,21 +95,21 @@ class Contents:
         run = self._kernel("decode.repack", "repack", source, result)
         return {"from": tensor_type(source).id, "to": tensor_type(result).id, "run": run}
 
-    def _recipe(self, recipe: Recipe, zero: int, longest_run: int) -> dict[str, Any]:
+    def _operands(self, operands: OperandLayout, zero: int, longest_run: int) -> dict[str, Any]:
         facts = {
-            name: getattr(recipe, name) for name in ("run", "steps", "weight_extras", "activation_extras")
+            name: getattr(operands, name) for name in ("run", "steps", "weight_extras", "activation_extras")
         }
-        prepare = self._kernel("matmul.activations", "prepare", recipe.activations)
+        prepare = self._kernel("matmul.activations", "prepare", operands.activations)
         return {
             **facts,
             "zero": zero,
-            "longest_run": longest_run if recipe.long else recipe.run,
+            "longest_run": longest_run if operands.long else operands.run,
             "prepare": prepare,
         }
 
     def _format(self, format: Format, tiles: MatmulTiles, most_columns: int) -> dict[str, Any]:
         target, name, kind = self.target, format.name, tensor_type(format.name)
-        exact, panel = exact_recipe(target, format), panel_recipe(target, format, tiles)
+        exact, panel = exact_operands(target, format), panel_operands(target, format, tiles)
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
         faster = kind if tiles.keep_layout else FASTER_FORM.get(name, kind)
         low, high = format.code_range if exact.integer else (0, 0)
@@ -114,7 +122,7 @@ class Contents:
             for tokens in stream_widths(target, format, rows)
         }
         unroll = panel.turn(tiles.unroll)
-        recode = "round" if tiles.rounded and rounded_recipe(target, format) else "copy"
+        recode = "round" if tiles.requantized and requantized_operands(target, format) else "copy"
         sizes = ("interleave", "block_columns", "block_bytes", "header_bytes")
         return {
             "id": kind.id,
@@ -126,9 +134,9 @@ class Contents:
             "faster_layout": faster.id,
             "lowest_code": low,
             "highest_code": high,
-            "exact": self._recipe(exact, zero, coarsest),
-            "panel": self._recipe(
-                panel, zero if panel == exact or panel.pairs else 128 * bool(panel.largest), coarsest
+            "exact": self._operands(exact, zero, coarsest),
+            "panel": self._operands(
+                panel, zero if panel == exact or panel.winograd_steps else 128 * bool(panel.largest), coarsest
             ),
             "decode": self._kernel("matmul.streaming", "decode", name),
             "expand": self._kernel("matmul.panels", "expand", exact),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from rowloom.schedules.targets import TARGETS, Target
-from rowloom.schedules.tiles import Hardware
+from rowloom.schedules.tiles.settings import Hardware
 
 HEAD_BYTES = 16384  # of /proc/cpuinfo: enough for the first CPU
 # Where the operating systems' names for a feature differ from LLVM's.

@@ -1,6 +1,6 @@
 """Rendering the templates: the C around the kernels, and the files that build systems read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import jinja2
 
 from rowloom.codegen.library.contents import Contents
-from rowloom.runtime.abi import ABI_VERSION
+from rowloom.runtime.native.abi import ABI_VERSION
 from rowloom.schedules.formats import UNIT
-from rowloom.schedules.space import MOST_STEP_ROWS, MOST_TILE_ROWS, TOKEN_BLOCKS
-from rowloom.schedules.tiles import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles
+from rowloom.schedules.tiles.settings import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles
+from rowloom.schedules.tiles.space import MOST_STEP_ROWS, MOST_TILE_ROWS, TOKEN_BLOCKS
 
+LIBRARY_TEMPLATES = ("api", "attention", "dispatch", "executor", "matmul")
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("rowloom.templates", ""),
     undefined=jinja2.StrictUndefined,
@@ -21,12 +22,12 @@ TEMPLATES = jinja2.Environment(
 )
 
 
-def render(group: str, folder: Path, **context: Any) -> list[Path]:
-    """Write the templates of one subfolder, or of "" for the top level, to `folder`."""
+def render(groups: Collection[str], folder: Path, **context: Any) -> list[Path]:
+    """Write the templates of some subfolders to `folder`, side by side."""
     written = []
     for template in TEMPLATES.list_templates(extensions=["j2"]):
         parent, _, name = template.removesuffix(".j2").rpartition("/")
-        if parent == group:
+        if parent in groups:
             written.append(folder / name)
             text = TEMPLATES.get_template(template).render(context, abi_version=ABI_VERSION)
             written[-1].write_text(text, encoding="utf-8")
@@ -37,7 +38,7 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
     """Write the library's C to `folder`, and return the sources among it."""
     units = dict.fromkeys(unit for part in contents for unit in part.units)
     written = render(
-        "",
+        LIBRARY_TEMPLATES,
         folder,
         unit=UNIT,
         most_tile_tokens=MOST_TILE_TOKENS,

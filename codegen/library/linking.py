@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 
-from rowloom.codegen.home import cache_dir
 from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.library.symbols import keep_private
 from rowloom.codegen.library.units import digest
-from rowloom.runtime.threads import default_threads
+from rowloom.codegen.system.home import cache_dir
+from rowloom.runtime.native.cores import default_threads
 
 ZIG = Path(str(resources.files("ziglang") / "zig"))
 C_FLAGS = (

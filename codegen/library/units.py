@@ -15,11 +15,11 @@ from typing import Any
 
 import xxhash
 
-from rowloom.codegen.child import Child
-from rowloom.codegen.home import cache_dir
 from rowloom.codegen.library.machine import Platform
-from rowloom.codegen.progress import bar
-from rowloom.runtime.threads import default_threads
+from rowloom.codegen.system.child import Child
+from rowloom.codegen.system.home import cache_dir
+from rowloom.codegen.system.progress import bar
+from rowloom.runtime.native.cores import default_threads
 
 MOST_WORKERS = 16  # each holds a copy of LLVM
 
@@ -73,7 +73,7 @@ def _generator_digest(module: str) -> str:
     """Covers the formats, the targets, and whatever else of `rowloom.schedules` the module imports."""
     root = Path(str(resources.files("rowloom.schedules")))
     sources: dict[str, str] = {}
-    wanted = {module, "lowering", "vectors"}
+    wanted = {module, "tir.lowering", "tir.vectors"}
     while name := min(wanted - sources.keys(), default=None):
         path = root / f"{name.replace('.', '/')}.py"
         sources[name] = text = path.read_text(encoding="utf-8") if path.exists() else ""

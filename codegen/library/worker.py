@@ -6,11 +6,11 @@ import pkgutil
 import tempfile
 from pathlib import Path
 
-from rowloom.codegen.child import serve
 from rowloom.codegen.library.units import Unit
+from rowloom.codegen.system.child import serve
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.lowering import Kernel, Stage, compile_kernels
 from rowloom.schedules.targets import TARGETS
+from rowloom.schedules.tir.lowering import Kernel, Stage, compile_kernels
 
 
 def generate(unit: Unit) -> list[Kernel]:

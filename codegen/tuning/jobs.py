@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from rowloom.runtime.kernels import Kernels
-from rowloom.runtime.tensor import Tensor
+from rowloom.runtime.gguf.tensor import Tensor
+from rowloom.runtime.native.kernels import Kernels
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.random_weights import random_weights
 

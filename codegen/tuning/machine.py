@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from rowloom.codegen.child import Child
 from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.glue import render, render_glue
 from rowloom.codegen.library.linking import compile_c, link
 from rowloom.codegen.library.machine import PLATFORMS, Platform, host_platform
 from rowloom.codegen.library.units import Compiler
+from rowloom.codegen.system.child import Child
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.threads import MAX_THREADS, default_threads
+from rowloom.runtime.native.cores import MAX_THREADS, default_threads
 
 CALL_SECONDS = 20  # for a candidate to return
 PATIENCE_SECONDS = 60  # for any one answer, which may take uploads
@@ -54,10 +54,10 @@ class Machine:
         )
 
     def ask(self, method: str, *arguments: object) -> Any:
-        """Call a method of `Rig`. After a ChildProcessError, the next call starts a new one."""
+        """Call a method of `Runner`. After a ChildProcessError, the next call starts a new one."""
         if not self._child:
             settings = self.address or "", str(max(self.cpu.cache_bytes))
-            self._child = Child("rowloom.codegen.tuning.rig", *settings, silent=True)
+            self._child = Child("rowloom.codegen.tuning.runner", *settings, silent=True)
         try:
             return self._child.ask(method, *arguments, timeout=PATIENCE_SECONDS)
         except ChildProcessError:
@@ -81,7 +81,7 @@ class Machine:
     def _new_folder(self) -> Path:
         folder = self._work / str(next(self._numbers))
         folder.mkdir()
-        render("tuning", folder, max_threads=MAX_THREADS, call_seconds=CALL_SECONDS)
+        render(["tuning"], folder, max_threads=MAX_THREADS, call_seconds=CALL_SECONDS)
         return folder
 
     def _link(self, platform: Platform, folder: Path, sources: list[Path], kernels: list[Path]) -> Path:

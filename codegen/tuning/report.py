@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.library.cpu import this_cpu
-from rowloom.codegen.table import markdown
-from rowloom.codegen.tuning.record import ATTENTION, MATMUL, Record, ThreadCounts
+from rowloom.codegen.library.records.record import ATTENTION, MATMUL, Record, ThreadCounts
+from rowloom.codegen.system.table import markdown
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.recipes import exact_recipe
 from rowloom.schedules.targets import TARGETS
-from rowloom.schedules.tiles import default_attention_tiles, default_matmul_tiles
+from rowloom.schedules.tiles.operands import exact_operands
+from rowloom.schedules.tiles.settings import default_attention_tiles, default_matmul_tiles
 
 WORKLOADS = ("prompt", "generation")
 
@@ -56,7 +56,7 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
         target, format = TARGETS[record.target], FORMATS[record.kernel.format]
         limits = ceilings(target, record.threads)
         if workload == "prompt":
-            return limits.multiply_adds[exact_recipe(target, format).element] / 1e9
+            return limits.multiply_adds[exact_operands(target, format).element] / 1e9
         return limits.read_bytes() * format.rows * format.columns / format.block_bytes / 1e9
 
     figure = Figure(figsize=(11, 1.6 + 0.5 * len(shown)), layout="constrained")

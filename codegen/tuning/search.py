@@ -9,15 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from rowloom.codegen.library.contents import Contents
-from rowloom.codegen.progress import note
-from rowloom.codegen.tuning import duel, store
+from rowloom.codegen.library.records import store
+from rowloom.codegen.library.records.record import FORMAT_VERSION, Record, Speed, Task
+from rowloom.codegen.system.progress import note
+from rowloom.codegen.tuning import comparison
 from rowloom.codegen.tuning.machine import Machine
-from rowloom.codegen.tuning.record import FORMAT_VERSION, Kernel, Record, Speed
 from rowloom.codegen.tuning.subjects import GENERATION, PROMPT, Knob, Settings, Subject
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.threads import default_threads
+from rowloom.runtime.native.cores import default_threads
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import SCHEDULE_VERSION, Schedule
+from rowloom.schedules.tiles.settings import SCHEDULE_VERSION, TileSettings
 
 REPORT_ROUNDS = 7
 
@@ -32,9 +33,9 @@ class Search:
         mine = [
             r for r in store.stored_records(machine.cpu) if (r.target, r.threads) == (target.name, threads)
         ]
-        self.records: dict[Kernel, Record] = {record.kernel: record for record in mine}
+        self.records: dict[Task, Record] = {record.kernel: record for record in mine}
         self._libraries: dict[str, Path] = {}
-        self._verdicts: dict[tuple[Kernel, Settings], bool] = {}
+        self._verdicts: dict[tuple[Task, Settings], bool] = {}
 
     def run(self, subjects: Sequence[Subject], deadline: float) -> None:
         """Each subject gets a share of the time by its cost, and what one leaves goes to the others."""
@@ -99,9 +100,13 @@ class Search:
             [partial(self._seconds, subject, side, tokens) for side in sides]
             for tokens in knob.judged_at(*sides)
         )
-        least = duel.LEAST_MEMORY_GAIN if knob.judged_at(*sides)[0] == GENERATION else duel.LEAST_GAIN
+        least = (
+            comparison.LEAST_MEMORY_GAIN if knob.judged_at(*sides)[0] == GENERATION else comparison.LEAST_GAIN
+        )
         try:
-            return duel.wins(first[0], first[1], least) and all(duel.holds(*timers) for timers in others)
+            return comparison.wins(first[0], first[1], least) and all(
+                comparison.holds(*timers) for timers in others
+            )
         except ChildProcessError as error:
             self._skip(subject, error)
             return False
@@ -111,9 +116,9 @@ class Search:
         sides, speeds = (subject.default, self._incumbent(subject)), {}
         for name, tokens in (("prompt", PROMPT), ("generation", GENERATION)):
             old, new = (partial(self._seconds, subject, side, tokens) for side in sides)
-            pairs = [duel.take_turns(old, new, turn) for turn in range(REPORT_ROUNDS)]
+            pairs = [comparison.take_turns(old, new, turn) for turn in range(REPORT_ROUNDS)]
             gain = statistics.median(before / after for before, after in pairs) if sides[0] != sides[1] else 1
-            if gain < 1 and duel.wins(new, old):
+            if gain < 1 and comparison.wins(new, old):
                 self._keep(subject, subject.default, self._searched(subject))
                 return self._compare_with_default(subject)
             work = sum(count * job.multiply_adds for count, job in subject.jobs(subject.default, tokens))
@@ -155,7 +160,7 @@ class Search:
         self._libraries |= zip(missing, self.machine.link_all(contents), strict=True)
         return [self._libraries[repr(each)] for each in wanted]
 
-    def _schedule(self, subject: Subject) -> Schedule:
+    def _schedule(self, subject: Subject) -> TileSettings:
         """What the other subjects have reached."""
         others = [record for kernel, record in self.records.items() if kernel != subject.kernel]
         formats = [record.kernel.format for record in others]

@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rowloom.codegen.tuning.demand import Demand, Shape, threads_kernel
+from rowloom.codegen.library.records.record import ATTENTION, MATMUL, Task, ThreadCounts
 from rowloom.codegen.tuning.jobs import Attention, Heads, Job, Matrix, Product
-from rowloom.codegen.tuning.record import ATTENTION, MATMUL, Kernel, ThreadCounts
-from rowloom.schedules import space
+from rowloom.codegen.workload import Shape, Workload, threads_kernel
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles import (
+from rowloom.schedules.tiles import space
+from rowloom.schedules.tiles.settings import (
     AttentionTiles,
     Hardware,
     MatmulTiles,
-    Schedule,
+    TileSettings,
     default_attention_tiles,
     default_matmul_tiles,
-    panel_recipe,
+    panel_operands,
 )
 
 Settings = Any  # a subject's own dataclass
@@ -48,13 +48,13 @@ def _values(name: str, values: Iterable[int], judged_at: Callable[..., Sequence[
 
 
 class Subject(ABC):
-    kernel: Kernel
+    kernel: Task
     cost: float
     default: Settings
     knobs: list[Knob]
 
     @abstractmethod
-    def library(self, settings: Settings, schedule: Schedule) -> tuple[list[str], Schedule]:
+    def library(self, settings: Settings, schedule: TileSettings) -> tuple[list[str], TileSettings]:
         """The formats and the schedule of a candidate, given the schedule so far."""
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Products(Subject):
     """The tiles of one layout."""
 
     def __init__(
-        self, kernel: Kernel, shapes: Counter[Shape], target: Target, hardware: Hardware, threads: int
+        self, kernel: Task, shapes: Counter[Shape], target: Target, hardware: Hardware, threads: int
     ):
         self.kernel, self.shapes, self.threads, self.cost = kernel, shapes, threads, shapes.total()
         format = FORMATS[kernel.format]
@@ -87,7 +87,7 @@ class Products(Subject):
             return [
                 replace(tiles, unroll=n)
                 for n in values["unroll"]
-                if panel_recipe(target, format, tiles).rolls
+                if panel_operands(target, format, tiles).rolls
             ]
 
         def crossing(old: MatmulTiles, new: MatmulTiles) -> list[int]:
@@ -106,7 +106,7 @@ class Products(Subject):
             _values("panel_from", values["panel_from"][1:], crossing),
         ]
 
-    def library(self, settings: MatmulTiles, schedule: Schedule) -> tuple[list[str], Schedule]:
+    def library(self, settings: MatmulTiles, schedule: TileSettings) -> tuple[list[str], TileSettings]:
         key = self.kernel.format, self.kernel.shape_class
         return [self.kernel.format], replace(schedule, matmul={key: settings})
 
@@ -123,11 +123,11 @@ class Products(Subject):
 class Layout(Subject):
     """Whether a base type is worth repacking to its twin."""
 
-    def __init__(self, kernel: Kernel, twin: Products, default: MatmulTiles) -> None:
+    def __init__(self, kernel: Task, twin: Products, default: MatmulTiles) -> None:
         self.kernel, self.twin, self.default, self.cost = kernel, twin, default, twin.cost / 10
         self.knobs = [_values("keep_layout", [False, True], _at(GENERATION, 4, PROMPT))]
 
-    def library(self, settings: MatmulTiles, schedule: Schedule) -> tuple[list[str], Schedule]:
+    def library(self, settings: MatmulTiles, schedule: TileSettings) -> tuple[list[str], TileSettings]:
         own = {(self.kernel.format, self.kernel.shape_class): settings}
         return [self._layout(settings)], replace(schedule, matmul={**schedule.matmul, **own})
 
@@ -141,7 +141,7 @@ class Layout(Subject):
 class Threads(Subject):
     """How many threads the costliest matrices want."""
 
-    def __init__(self, kernel: Kernel, products: Products) -> None:
+    def __init__(self, kernel: Task, products: Products) -> None:
         self.kernel, self.products = kernel, products
         cores = products.threads
         self.cost, self.default = products.cost / 10, ThreadCounts(cores, cores)
@@ -151,7 +151,7 @@ class Threads(Subject):
             _values("prompt", counts, _at(PROMPT, 16)),
         ]
 
-    def library(self, settings: ThreadCounts, schedule: Schedule) -> tuple[list[str], Schedule]:
+    def library(self, settings: ThreadCounts, schedule: TileSettings) -> tuple[list[str], TileSettings]:
         return [self.kernel.format], schedule
 
     def jobs(self, settings: ThreadCounts, tokens: int) -> list[tuple[float, Job]]:
@@ -164,7 +164,7 @@ class Threads(Subject):
 
 class AttentionLayer(Subject):
     def __init__(self, heads: Heads, cost: float, target: Target, threads: int) -> None:
-        self.kernel, self.heads, self.cost, self.threads = Kernel(ATTENTION), heads, cost, threads
+        self.kernel, self.heads, self.cost, self.threads = Task(ATTENTION), heads, cost, threads
         self.default = default_attention_tiles(target)
         values, both = space.attention_space(target), _at(PROMPT, GENERATION)
         self.knobs = [
@@ -173,7 +173,7 @@ class AttentionLayer(Subject):
             _values("attention_page", values["attention_page"], both),
         ]
 
-    def library(self, settings: AttentionTiles, schedule: Schedule) -> tuple[list[str], Schedule]:
+    def library(self, settings: AttentionTiles, schedule: TileSettings) -> tuple[list[str], TileSettings]:
         return ["F32"], replace(schedule, attention=settings)
 
     def jobs(self, settings: AttentionTiles, tokens: int) -> list[tuple[float, Job]]:
@@ -196,7 +196,7 @@ def _products(format: str, shapes: Counter[Shape], tokens: int, threads: int) ->
 
 
 def subjects_of(
-    demand: Demand,
+    workload: Workload,
     heads: Heads | None,
     target: Target,
     hardware: Hardware,
@@ -204,9 +204,9 @@ def subjects_of(
     choose_threads: bool,
 ) -> list[Subject]:
     """The costliest first, but for those that build on the tuned matrices."""
-    shapes: dict[Kernel, Counter[Shape]] = {}
-    for (_, layout, shape_class), counts in demand.items():
-        shapes.setdefault(Kernel(MATMUL, layout, shape_class), Counter()).update(counts)
+    shapes: dict[Task, Counter[Shape]] = {}
+    for (_, layout, shape_class), counts in workload.items():
+        shapes.setdefault(Task(MATMUL, layout, shape_class), Counter()).update(counts)
     products = {
         kernel: Products(kernel, counts, target, hardware, threads) for kernel, counts in shapes.items()
     }
@@ -216,8 +216,8 @@ def subjects_of(
             AttentionLayer(heads, ATTENTION_SHARE * sum(each.cost for each in subjects), target, threads)
         )
     subjects.sort(key=lambda subject: -subject.cost)
-    for format, layout, shape_class in demand:
-        if (kernel := Kernel(MATMUL, format, shape_class)) not in products:
+    for format, layout, shape_class in workload:
+        if (kernel := Task(MATMUL, format, shape_class)) not in products:
             default = default_matmul_tiles(target, FORMATS[format], hardware)
             subjects.append(Layout(kernel, products[replace(kernel, format=layout)], default))
-    return subjects + [Threads(threads_kernel(demand), next(iter(products.values())))] * choose_threads
+    return subjects + [Threads(threads_kernel(workload), next(iter(products.values())))] * choose_threads

@@ -12,19 +12,19 @@ from rowloom.codegen.library.builder import build
 from rowloom.codegen.library.contents import find_formats
 from rowloom.codegen.library.cpu import Cpu
 from rowloom.codegen.library.machine import find_targets, require_target
+from rowloom.codegen.library.records import store
+from rowloom.codegen.library.records.record import Record
 from rowloom.codegen.model_source import resolve_model
-from rowloom.codegen.progress import note, timed_bar
-from rowloom.codegen.tuning import store
-from rowloom.codegen.tuning.demand import COMMON_FORMATS, Demand, demand_of_formats, demand_of_model
+from rowloom.codegen.system.progress import note, timed_bar
 from rowloom.codegen.tuning.jobs import Heads
 from rowloom.codegen.tuning.machine import Machine
-from rowloom.codegen.tuning.record import Record
 from rowloom.codegen.tuning.search import Search
 from rowloom.codegen.tuning.subjects import subjects_of
+from rowloom.codegen.workload import COMMON_FORMATS, Workload, workload_of_formats, workload_of_model
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.hyperparameters import Hyperparameters
-from rowloom.runtime.threads import thread_count
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.native.cores import thread_count
+from rowloom.runtime.nn.hyperparameters import Hyperparameters
 
 USUAL_HEADS = Heads(32, 8, 128)
 CLOSING_SECONDS = 2  # for the candidate in work and the last comparison
@@ -40,20 +40,20 @@ def tune(
     again: bool,
 ) -> tuple[Cpu, list[Record]]:
     """The CPU that was tuned, and its records for the model or formats."""
-    demand, heads = _demand(model, formats)
+    workload, heads = _workload(model, formats)
     with tempfile.TemporaryDirectory() as work, contextlib.closing(Machine(address, Path(work))) as machine:
         target, *others = find_targets(target_name, machine.cpu)
         if others:
             raise RowloomError("tune one target at a time")
         require_target(target, machine.cpu, "tune on a machine that has it, or with --rpc")
-        team = machine.threads if threads is None else thread_count(threads)
+        pool = machine.threads if threads is None else thread_count(threads)
         choose_threads = threads is None and model is not None
-        subjects = subjects_of(demand, heads, target, machine.cpu.hardware, team, choose_threads)
+        subjects = subjects_of(workload, heads, target, machine.cpu.hardware, pool, choose_threads)
         with _alone(machine.cpu):
             start = time.monotonic()
-            reference = build("native", {format for format, _, _ in demand})
-            with timed_bar(f"Tuning {target.name} on {team} threads", start, budget) as tick:
-                search = Search(machine, target, team, reference, tick)
+            reference = build("native", {format for format, _, _ in workload})
+            with timed_bar(f"Tuning {target.name} on {pool} threads", start, budget) as tick:
+                search = Search(machine, target, pool, reference, tick)
                 if again:
                     search.forget_progress(subjects)
                 search.run(subjects, start + budget - CLOSING_SECONDS)
@@ -62,20 +62,20 @@ def tune(
     return machine.cpu, [search.records[each.kernel] for each in subjects if each.kernel in search.records]
 
 
-def _demand(model: str | None, formats: str | None) -> tuple[Demand, Heads | None]:
+def _workload(model: str | None, formats: str | None) -> tuple[Workload, Heads | None]:
     if model is None:
         find_formats(formats)
-        return demand_of_formats(
+        return workload_of_formats(
             formats.split(",") if formats else COMMON_FORMATS
         ), None if formats else USUAL_HEADS
     with GgufFile.open(resolve_model(model)) as file:
-        demand, heads = demand_of_model(file), None
-        if not demand:
+        workload, heads = workload_of_model(file), None
+        if not workload:
             raise file.error("it has no matrix in a supported format; `codegen info` lists the formats")
         with contextlib.suppress(RowloomError):  # another runtime may still use the matrices' kernels
             sizes = Hyperparameters(file, None)
             heads = Heads(sizes.heads, sizes.kv_heads, sizes.head_size)
-    return demand, heads
+    return workload, heads
 
 
 @contextlib.contextmanager

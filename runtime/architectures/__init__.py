@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from rowloom.runtime.architectures import gemma3, llama, phi3, qwen2, qwen3, qwen3moe
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.hyperparameters import USE_ADAPTER
-from rowloom.runtime.network import Network
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.nn.hyperparameters import USE_ADAPTER
+from rowloom.runtime.nn.network import Network
 
 ARCHITECTURES: dict[str, Callable[[Network], None]] = {
     "gemma3": gemma3.describe,

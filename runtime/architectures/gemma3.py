@@ -1,8 +1,8 @@
 """Gemma 3's text model: five local layers to each global one, norms around each sublayer, and GeGLU."""
 
-from rowloom.runtime.network import Network
-from rowloom.runtime.operations import Finish
-from rowloom.runtime.rope import Pairing, plain_rope
+from rowloom.runtime.native.operations import Epilogue
+from rowloom.runtime.nn.network import Network
+from rowloom.runtime.nn.rope import Pairing, plain_rope
 
 LAYERS_OF_27B = 62  # it scales its queries by width / heads, and no key says so
 
@@ -20,5 +20,5 @@ def describe(net: Network) -> None:
             layer.norm("attn_norm", x), rope, head_norms=True, window=window, scale=scale
         )
         layer.add(x, attended, norm="post_attention_norm")
-        layer.add(x, layer.feed_forward(layer.norm("ffn_norm", x), Finish.GELU_GATE), norm="post_ffw_norm")
+        layer.add(x, layer.feed_forward(layer.norm("ffn_norm", x), Epilogue.GELU_GATE), norm="post_ffw_norm")
     net.logits(net.norm("output_norm", x), cap=sizes.number("final_logit_softcapping", 0, 1e6, 0.0))

@@ -1,9 +1,9 @@
 """Llama 2 and 3, Mistral and SmolLM: pre-norm attention and SwiGLU. Mixtral has experts for the latter."""
 
-from rowloom.runtime.hyperparameters import MAX_WIDTH
-from rowloom.runtime.network import Network
-from rowloom.runtime.operations import Finish
-from rowloom.runtime.rope import Pairing
+from rowloom.runtime.native.operations import Epilogue
+from rowloom.runtime.nn.hyperparameters import MAX_WIDTH
+from rowloom.runtime.nn.network import Network
+from rowloom.runtime.nn.rope import Pairing
 
 
 def describe(net: Network) -> None:
@@ -14,5 +14,5 @@ def describe(net: Network) -> None:
         if net.sizes.raw("expert_count"):
             layer.add_experts(layer.norm("ffn_norm", x), net.sizes.count("feed_forward_length", MAX_WIDTH))
         else:
-            layer.add(x, layer.feed_forward(layer.norm("ffn_norm", x), Finish.SILU_GATE))
+            layer.add(x, layer.feed_forward(layer.norm("ffn_norm", x), Epilogue.SILU_GATE))
     net.logits(net.norm("output_norm", x))

@@ -1,8 +1,8 @@
 """Qwen3's mixture of experts: each token goes through a few of many small feed-forward networks."""
 
-from rowloom.runtime.hyperparameters import MAX_EXPERTS, MAX_WIDTH
-from rowloom.runtime.network import Network
-from rowloom.runtime.rope import Pairing
+from rowloom.runtime.nn.hyperparameters import MAX_EXPERTS, MAX_WIDTH
+from rowloom.runtime.nn.network import Network
+from rowloom.runtime.nn.rope import Pairing
 
 
 def describe(net: Network) -> None:

@@ -11,7 +11,7 @@ from rowloom.schedules.decode.moves import Mover, packed
 from rowloom.schedules.formats import UNIT
 from rowloom.schedules.formats.description import Formula, arguments
 from rowloom.schedules.formats.notation import ZERO, Bit, Bits
-from rowloom.schedules.vectors import Expr, constant, convert, shift_right, view_as
+from rowloom.schedules.tir.vectors import Expr, constant, convert, shift_right, view_as
 
 
 class Decoder:

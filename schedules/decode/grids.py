@@ -9,7 +9,7 @@ from tvm import tirx
 from rowloom.schedules.decode.moves import Mover, packed
 from rowloom.schedules.formats.description import Scheme
 from rowloom.schedules.formats.notation import Bit
-from rowloom.schedules.vectors import Expr, byte_pattern, constant, shift_right, view_as
+from rowloom.schedules.tir.vectors import Expr, byte_pattern, constant, shift_right, view_as
 
 # Byte permutes that search this much at once beat a gather.
 SEARCH_BYTES = 128

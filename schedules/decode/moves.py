@@ -10,7 +10,7 @@ from tvm import tirx
 from rowloom.schedules.decode.windows import BlockMemory, Window, Word, windows_of
 from rowloom.schedules.formats.notation import ZERO, Bit
 from rowloom.schedules.targets.portable import Portable
-from rowloom.schedules.vectors import Expr, byte_pattern, constant, shift_right, view_as
+from rowloom.schedules.tir.vectors import Expr, byte_pattern, constant, shift_right, view_as
 
 Source = tuple[Window, Word]
 

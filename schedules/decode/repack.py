@@ -6,9 +6,9 @@ from rowloom.schedules.decode.moves import Mover
 from rowloom.schedules.decode.windows import BlockMemory, addresses, windows_of
 from rowloom.schedules.formats import Format
 from rowloom.schedules.formats.notation import Bit
-from rowloom.schedules.lowering import Kernel, Parameters
 from rowloom.schedules.targets import Target
-from rowloom.schedules.vectors import Expr, Statements
+from rowloom.schedules.tir.lowering import Kernel, Parameters
+from rowloom.schedules.tir.vectors import Expr, Statements
 
 
 def origins(source: Format, result: Format) -> dict[int, Bit]:

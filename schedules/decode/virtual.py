@@ -15,16 +15,16 @@ from rowloom.schedules.decode.decoder import Decoder
 from rowloom.schedules.decode.moves import Mover
 from rowloom.schedules.decode.windows import BlockMemory, addresses
 from rowloom.schedules.formats import UNIT, Format
-from rowloom.schedules.lowering import Parameters
-from rowloom.schedules.recipes import Recipe, zero_code
 from rowloom.schedules.targets import Target
-from rowloom.schedules.vectors import Expr, Statements
+from rowloom.schedules.tiles.operands import OperandLayout, zero_code
+from rowloom.schedules.tir.lowering import Parameters
+from rowloom.schedules.tir.vectors import Expr, Statements
 
 # Of a kernel that reads stored weights: the first group's header and blocks, and the groups from there on.
 PARAMETERS = "const void *header, const void *stored, int64_t stride, int32_t groups"
 
 
-def decoding(target: Target, format: Format, recipe: Recipe) -> Callable[[Any, Parameters], Any]:
+def decoding(target: Target, format: Format, operands: OperandLayout) -> Callable[[Any, Parameters], Any]:
     """A `Stage.expand` for codes[block, run, 0, vector, step, lane] and scales[block, run, vector, lane]."""
 
     def expand(body: Any, given: Parameters) -> Any:
@@ -53,10 +53,10 @@ def decoding(target: Target, format: Format, recipe: Recipe) -> Callable[[Any, P
                 )
                 code.pending += buffers
                 address.append(found)
-            column = int(run) * recipe.run
+            column = int(run) * operands.run
             if name == "codes":
                 return decoder(int(rest[1]), column // span).word(
-                    recipe.element, column + int(rest[2]) * recipe.depth
+                    operands.element, column + int(rest[2]) * operands.depth
                 )
             formula = format.scheme.scale if name == "scales" else format.scheme.bias
             assert formula

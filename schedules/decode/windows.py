@@ -8,7 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from rowloom.schedules.formats import Format
-from rowloom.schedules.vectors import Expr, Let, concatenate, lanes_of, shuffle, view_as
+from rowloom.schedules.tir.vectors import Expr, Let, concatenate, lanes_of, shuffle, view_as
 
 Word = tuple[int, ...]  # byte offsets in a block, for row 0
 SEGMENT = 16  # bytes within which every target shuffles cheaply

@@ -1,17 +1,17 @@
-"""Turning one token's activations into the operands that a recipe multiplies."""
+"""Turning one token's activations into the operands that a operand layout multiplies."""
 
 from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from rowloom.schedules.intrinsics import across_lanes, in_registers
-from rowloom.schedules.lowering import Kernel, Stage, View
-from rowloom.schedules.matmul.product import Shape, activation_views
+from rowloom.schedules.matmul.product import ColumnSplit, activation_views
 from rowloom.schedules.matmul.winograd import activation_offsets
 from rowloom.schedules.matmul.zipping import PIECE, zipped_token
-from rowloom.schedules.recipes import Recipe
 from rowloom.schedules.targets import Target
-from rowloom.schedules.vectors import Expr, convert, nearest_integer, view_as
+from rowloom.schedules.tiles.operands import OperandLayout
+from rowloom.schedules.tir.intrinsics import across_lanes, in_registers
+from rowloom.schedules.tir.lowering import Kernel, Stage, View
+from rowloom.schedules.tir.vectors import Expr, convert, nearest_integer, view_as
 
 PARAMETERS = (
     "const float *x, void *activations, int32_t token, int32_t tokens, "
@@ -19,46 +19,46 @@ PARAMETERS = (
 )
 
 
-def prepare_kernel(target: Target, recipe: Recipe) -> Kernel:
+def prepare_kernel(target: Target, operands: OperandLayout) -> Kernel:
     """Fills in one `token` of a tile of `tokens`. `zero` is the weights' zero code."""
-    shape, token = Shape.of(recipe), te.var("token")
-    x = te.placeholder((shape.blocks, shape.chunks, recipe.run), "float32", "x")
+    shape, token = ColumnSplit.of(operands), te.var("token")
+    x = te.placeholder((shape.blocks, shape.chunks, operands.run), "float32", "x")
     views = {}
-    for name, view in activation_views(recipe, shape, te.var("tokens")).items():
+    for name, view in activation_views(operands, shape, te.var("tokens")).items():
         if name.endswith("words"):  # seen as columns rather than as words
-            block, _, chunk, slot, _ = (stride * recipe.depth for stride in view.strides)
+            block, _, chunk, slot, _ = (stride * operands.depth for stride in view.strides)
             plain = View(view.pointer, token * slot, (block, chunk, 1))
             views[name] = (
-                zipped_token(token, te.var("tokens"), block, chunk, slot) if recipe.zipped else plain
+                zipped_token(token, te.var("tokens"), block, chunk, slot) if operands.zipped else plain
             )
         else:
             views[name] = View(view.pointer, view.offset + token, view.strides[:1])
-    function = _quantized(recipe, x) if recipe.integer else _converted(target, recipe, x)
+    function = _quantized(operands, x) if operands.integer else _converted(target, operands, x)
     return Kernel("prepare", PARAMETERS, [Stage(function, views)])
 
 
-def _converted(target: Target, recipe: Recipe, x: Any) -> Any:
-    narrow = target.primitives.float_to_bf16 if recipe.element == "bf16" else lambda value: value
+def _converted(target: Target, operands: OperandLayout, x: Any) -> Any:
+    narrow = target.primitives.float_to_bf16 if operands.element == "bf16" else lambda value: value
     words = te.compute(x.shape, lambda b, c, k: narrow(x[b, c, k]), "activation_words")
     sch = s_tir.Schedule(te.create_prim_func([x, words]))
     sch.vectorize(sch.get_loops(words.name)[-1])
     return sch.mod["main"]
 
 
-def _quantized(recipe: Recipe, x: Any) -> Any:
+def _quantized(operands: OperandLayout, x: Any) -> Any:
     """Bytes with one scale for each block, and the block's sum in the two forms that products need."""
     (blocks, chunks, _), zero = x.shape, te.var("zero")
-    run, half, paired = recipe.run, recipe.run // 2, recipe.pairs * recipe.depth
+    run, half, paired = operands.run, operands.run // 2, operands.winograd_steps * operands.depth
 
     def inverse(b: Expr) -> Expr:
         peak = view_as("float32", peaks[b])
-        return tirx.Select(peak > 1e-35, recipe.activation_limit / peak, tirx.const(0, "float32"))
+        return tirx.Select(peak > 1e-35, operands.activation_limit / peak, tirx.const(0, "float32"))
 
     def code(b: Expr, c: Expr, k: Expr) -> Expr:
         return nearest_integer(x[b, c, k] * inverse(b))
 
     def scale(b: Expr) -> Expr:
-        return view_as("float32", peaks[b]) * (1 / recipe.activation_limit)
+        return view_as("float32", peaks[b]) * (1 / operands.activation_limit)
 
     def reduced(name: str, reducer: Any, term: Any, width: int) -> Any:
         chunk, column = te.reduce_axis((0, chunks)), te.reduce_axis((0, width))
@@ -68,20 +68,20 @@ def _quantized(recipe: Recipe, x: Any) -> Any:
         return te.compute((blocks,), lambda b: reducer(by_column[b, column], axis=column), name)
 
     def stored(b: Expr, c: Expr, k: Expr) -> Expr:
-        first, second = activation_offsets(recipe)
+        first, second = activation_offsets(operands)
         offset = tirx.Select(k % half < paired, tirx.Select(k < half, first, second), 0) if paired else 0
         return code(b, c, k) + offset
 
     def start(b: Expr, c: Expr, k: Expr) -> Expr:
         """What a column from each half adds to a product beyond its due."""
-        first, second = activation_offsets(recipe)
+        first, second = activation_offsets(operands)
         low, high = code(b, c, k), code(b, c, k + half)
         return (low + high) * zero + tirx.Select(k < paired, (low + first) * (high + second), 0)
 
     # Magnitudes compare as integers, so that a NaN wins and reaches the result.
     peaks = reduced("peaks", te.max, lambda b, c, k: view_as("int32", x[b, c, k]) & 0x7FFFFFFF, run)
     sums, excess = reduced("sums", te.sum, code, run), reduced("excess", te.sum, start, half)
-    if recipe.zipped:
+    if operands.zipped:
         words = te.compute(
             (blocks, chunks, run // (2 * PIECE), 2, PIECE),
             lambda b, c, v, h, k: convert("int8", code(b, c, (2 * v + h) * PIECE + k)),

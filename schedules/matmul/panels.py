@@ -5,15 +5,16 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from rowloom.schedules.intrinsics import CACHE_LINE, in_registers, lines_ahead
-from rowloom.schedules.lowering import Kernel, Stage, View
-from rowloom.schedules.matmul.product import Shape, panel_views, scheduled_product, weight_tensors
+from rowloom.schedules.matmul.product import ColumnSplit, panel_views, scheduled_product, weight_tensors
 from rowloom.schedules.matmul.streaming import PRODUCT_PARAMETERS, copy_of
 from rowloom.schedules.matmul.winograd import row_excess
 from rowloom.schedules.matmul.zipping import zipping_codes
-from rowloom.schedules.recipes import HALF_STEPS, Recipe, panel_fetch_lines
+from rowloom.schedules.microkernel.prefetch import CACHE_LINE, prefetch_lines
 from rowloom.schedules.targets import Target
-from rowloom.schedules.vectors import Expr, convert, nearest_integer, shift_right, view_as
+from rowloom.schedules.tiles.operands import HALF_STEPS, OperandLayout, panel_fetch_lines
+from rowloom.schedules.tir.intrinsics import in_registers
+from rowloom.schedules.tir.lowering import Kernel, Stage, View
+from rowloom.schedules.tir.vectors import Expr, convert, nearest_integer, shift_right, view_as
 
 RECODE_PARAMETERS = (
     "const void *exact, void *panel, int32_t panel_stride, int32_t blocks, int32_t chunks, "
@@ -23,36 +24,38 @@ EVEN_BYTES = 0x00FF00FF
 SIGN_BITS = -0x7F7F7F80
 
 
-def multiply_kernel(target: Target, recipe: Recipe, tokens: int, vectors: int, steps: int) -> Kernel:
+def multiply_kernel(target: Target, operands: OperandLayout, tokens: int, vectors: int, steps: int) -> Kernel:
     """For many tokens: one register tile over a panel, `steps` words in each turn of its loop."""
-    shape = Shape.of(recipe)
-    size = 4 * tokens * (steps + recipe.activation_extras * (not recipe.rolls))  # of a turn's activations
+    shape = ColumnSplit.of(operands)
+    size = 4 * tokens * (steps + operands.activation_extras * (not operands.rolls))  # of a turn's activations
 
     def fetched(turn: Expr, _: Expr) -> list[Expr]:
         """The next rows' stored weights, and the next tile: a block of tokens outgrows the L2 cache."""
-        weights = lines_ahead(turn, panel_fetch_lines(vectors * target.lanes, steps))
-        return weights + lines_ahead(turn, -(-size // CACHE_LINE), "activations_ahead", size)
+        weights = prefetch_lines(turn, panel_fetch_lines(vectors * target.lanes, steps))
+        return weights + prefetch_lines(turn, -(-size // CACHE_LINE), "next_activations", size)
 
-    centred = (recipe.largest is None or recipe.biased) and not recipe.pairs
+    centred = (operands.largest is None or operands.biased) and not operands.winograd_steps
     stage = scheduled_product(
-        target, recipe, shape, tokens, vectors, centred=centred, fetched=fetched, steps=steps
+        target, operands, shape, tokens, vectors, centred=centred, fetched=fetched, steps=steps
     )
-    stage = replace(stage, views={**stage.views, **panel_views(recipe, shape, target.lanes, "panel")})
+    stage = replace(stage, views={**stage.views, **panel_views(operands, shape, target.lanes, "panel")})
     parameters = (
         "const void *panel, int32_t panel_stride, int32_t chunks, "
-        f"{PRODUCT_PARAMETERS}, int64_t activations_ahead"
+        f"{PRODUCT_PARAMETERS}, int64_t next_activations"
     )
     return Kernel("multiply", parameters, [stage], aliased=True)
 
 
-def round_kernel(target: Target, exact: Recipe, rounded: Recipe) -> Kernel:
+def round_kernel(target: Target, exact: OperandLayout, requantized: OperandLayout) -> Kernel:
     """Rounds one vector of rows to bytes, with one scale for `chunks` units of columns.
 
     Codes lie in [low, high] once `zero` is taken from them.
     """
-    lanes, per_unit = target.lanes, rounded.run // exact.run
+    lanes, per_unit = target.lanes, requantized.run // exact.run
     blocks, chunks, zero, low, high = map(te.var, ("blocks", "chunks", "zero", "low", "high"))
-    codes, scales, *biases = weight_tensors(exact, Shape(blocks, chunks * per_unit, 1), 1, lanes, "exact_")
+    codes, scales, *biases = weight_tensors(
+        exact, ColumnSplit(blocks, chunks * per_unit, 1), 1, lanes, "exact_"
+    )
     run = te.reduce_axis((0, chunks * per_unit))
 
     def bias(b: Expr, r: Expr, lane: Expr) -> Expr:
@@ -89,13 +92,13 @@ def round_kernel(target: Target, exact: Recipe, rounded: Recipe) -> Kernel:
             for half in (word, word >> 8)
         )
         unsigned = (shift_right(even, 8) & EVEN_BYTES) | (odd & ~EVEN_BYTES)
-        return unsigned if rounded.largest else unsigned ^ SIGN_BITS
+        return unsigned if requantized.largest else unsigned ^ SIGN_BITS
 
     new_scales = te.compute((blocks, 1, 1, lanes), needed_scale, "scales")
     inverses = te.compute((blocks, lanes), inverse, "inverses")
     factors = te.compute((blocks, chunks, per_unit, lanes), factor, "factors")
     offsets = te.compute(factors.shape, offset, "offsets")
-    words = te.compute((blocks, 1, chunks, 1, rounded.steps, lanes), rounded_word, "codes")
+    words = te.compute((blocks, 1, chunks, 1, requantized.steps, lanes), rounded_word, "codes")
     sch = s_tir.Schedule(te.create_prim_func([codes, scales, *biases, new_scales, words, zero, low, high]))
     peak = sch.get_sblock("scales")
     block, _, chunk, *inner = sch.get_loops("codes")
@@ -109,24 +112,25 @@ def round_kernel(target: Target, exact: Recipe, rounded: Recipe) -> Kernel:
     sch.vectorize(lane)
     sch.decompose_reduction(peak, reduced)
     views = {
-        **panel_views(exact, Shape(blocks, chunks * per_unit, 1), lanes, "exact", "exact_"),
-        **panel_views(rounded, Shape(blocks, 1, chunks), lanes, "panel"),
+        **panel_views(exact, ColumnSplit(blocks, chunks * per_unit, 1), lanes, "exact", "exact_"),
+        **panel_views(requantized, ColumnSplit(blocks, 1, chunks), lanes, "panel"),
     }
-    stage = Stage(sch.mod["main"], views, zipping_codes if rounded.zipped else None)
+    stage = Stage(sch.mod["main"], views, zipping_codes if requantized.zipped else None)
     return Kernel("round", RECODE_PARAMETERS, [stage], aliased=True)
 
 
-def copy_kernel(target: Target, exact: Recipe, recipe: Recipe) -> Kernel:
+def copy_kernel(target: Target, exact: OperandLayout, operands: OperandLayout) -> Kernel:
     """Copies one vector of rows, and zips it or adds the corrections that Winograd's identity needs."""
-    shape, zero = Shape.of(recipe), te.var("zero")
+    shape, zero = ColumnSplit.of(operands), te.var("zero")
     given = codes, scales, *_ = weight_tensors(exact, shape, 1, target.lanes, "exact_")
 
     def correction(b: Expr, r: Expr, v: Expr, lane: Expr) -> Expr:
         halves = [
-            [codes[b, r, 0, v, s + half, lane] for half in (0, HALF_STEPS)] for s in range(recipe.pairs)
+            [codes[b, r, 0, v, s + half, lane] for half in (0, HALF_STEPS)]
+            for s in range(operands.winograd_steps)
         ]
         return (
-            convert("float32", sum(row_excess(recipe, *words) for words in halves))
+            convert("float32", sum(row_excess(operands, *words) for words in halves))
             * -1.0
             * scales[b, r, v, lane]
         )
@@ -137,9 +141,9 @@ def copy_kernel(target: Target, exact: Recipe, recipe: Recipe) -> Kernel:
         return view_as("int32", raised) ^ SIGN_BITS
 
     results = [copy_of(tensor, tensor.name.removeprefix("exact_")) for tensor in given]
-    if exact.largest and not recipe.largest:
+    if exact.largest and not operands.largest:
         results[0] = te.compute(codes.shape, signed, "codes")
-    if recipe.pairs:
+    if operands.winograd_steps:
         results.append(te.compute(scales.shape, correction, "corrections"))
     sch = s_tir.Schedule(te.create_prim_func([*given, *results, zero]))
     for result in results:
@@ -147,9 +151,9 @@ def copy_kernel(target: Target, exact: Recipe, recipe: Recipe) -> Kernel:
     sch.merge(*(sch.get_loops(result.name)[0] for result in results))
     views = {
         **panel_views(exact, shape, target.lanes, "exact", "exact_"),
-        **panel_views(recipe, shape, target.lanes, "panel"),
+        **panel_views(operands, shape, target.lanes, "panel"),
     }
-    stage = Stage(sch.mod["main"], views, zipping_codes if recipe.zipped else None)
+    stage = Stage(sch.mod["main"], views, zipping_codes if operands.zipped else None)
     return Kernel("copy", RECODE_PARAMETERS, [stage])
 
 
@@ -157,28 +161,28 @@ def _twice(half: Expr) -> Expr:
     return view_as("uint32", half) * tirx.const(0x10001, "uint32")
 
 
-def expand_kernel(target: Target, recipe: Recipe) -> Kernel:
+def expand_kernel(target: Target, operands: OperandLayout) -> Kernel:
     """Writes one row of a panel as floats. `panel` points at the row's first word."""
-    shape, zero = Shape.of(recipe), te.var("zero")
-    codes, *extras = weight_tensors(recipe, shape, 1, 1)
+    shape, zero = ColumnSplit.of(operands), te.var("zero")
+    codes, *extras = weight_tensors(operands, shape, 1, 1)
 
     def weight(b: Expr, step: Expr, j: Expr) -> Any:
         word = codes[b, 0, 0, 0, step, 0]
-        if not recipe.integer:
-            return word if recipe.element == "f32" else view_as("float32", (word >> 16 * j) << 16)
+        if not operands.integer:
+            return word if operands.element == "f32" else view_as("float32", (word >> 16 * j) << 16)
         byte = (word << 24 - 8 * j) >> 24
         value = extras[0][b, 0, 0, 0] * convert(
-            "float32", byte if recipe.largest is None else (byte & 255) - zero
+            "float32", byte if operands.largest is None else (byte & 255) - zero
         )
-        return value + extras[1][b, 0, 0, 0] if recipe.biased else value
+        return value + extras[1][b, 0, 0, 0] if operands.biased else value
 
     sch = s_tir.Schedule(
         te.create_prim_func(
-            [codes, *extras, zero, te.compute((shape.blocks, recipe.steps, recipe.depth), weight, "y")]
+            [codes, *extras, zero, te.compute((shape.blocks, operands.steps, operands.depth), weight, "y")]
         )
     )
     in_registers(sch, sch.get_loops("y")[1:])
-    stage = Stage(sch.mod["main"], {**panel_views(recipe, shape, target.lanes, "panel"), "y": View("y")})
+    stage = Stage(sch.mod["main"], {**panel_views(operands, shape, target.lanes, "panel"), "y": View("y")})
     return Kernel(
         "expand", "const void *panel, int32_t panel_stride, float *y, int32_t blocks, int32_t zero", [stage]
     )

@@ -7,18 +7,19 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
-from rowloom.schedules.dots import Dot, tile_intrinsic
-from rowloom.schedules.intrinsics import in_registers, prefetching, separate_start, sum_from
-from rowloom.schedules.lowering import Parameters, Stage, View
-from rowloom.schedules.matmul.winograd import paired_intrinsic, paired_product
+from rowloom.schedules.matmul.winograd import winograd_intrinsic, winograd_product
 from rowloom.schedules.matmul.zipping import unzipping_dots
-from rowloom.schedules.recipes import HALF_STEPS, Recipe
+from rowloom.schedules.microkernel.dots import Dot, tile_intrinsic
+from rowloom.schedules.microkernel.prefetch import prefetching
 from rowloom.schedules.targets import Target
-from rowloom.schedules.vectors import Expr, convert
+from rowloom.schedules.tiles.operands import HALF_STEPS, OperandLayout
+from rowloom.schedules.tir.intrinsics import in_registers, separate_start, sum_from
+from rowloom.schedules.tir.lowering import Parameters, Stage, View
+from rowloom.schedules.tir.vectors import Expr, convert
 
 
 @dataclass(frozen=True)
-class Shape:
+class ColumnSplit:
     """Columns are `blocks` of `runs`, each of `chunks` that share a scale. Only `runs` must be a constant."""
 
     blocks: Expr
@@ -26,80 +27,86 @@ class Shape:
     chunks: Expr
 
     @classmethod
-    def of(cls, recipe: Recipe, runs: int = 1) -> "Shape":
-        return cls(te.var("blocks"), runs, te.var("chunks") if recipe.long else 1)
+    def of(cls, operands: OperandLayout, runs: int = 1) -> "ColumnSplit":
+        return cls(te.var("blocks"), runs, te.var("chunks") if operands.long else 1)
 
 
-def weight_tensors(recipe: Recipe, shape: Shape, vectors: int, lanes: int, prefix: str = "") -> list[Any]:
-    """Codes, then the recipe's extras."""
-    word = Dot(recipe.element).word
+def weight_tensors(
+    operands: OperandLayout, shape: ColumnSplit, vectors: int, lanes: int, prefix: str = ""
+) -> list[Any]:
+    """Codes, then the operand layout's extras."""
+    word = Dot(operands.element).word
     outer = (shape.blocks, shape.runs)
-    codes = te.placeholder((*outer, shape.chunks, vectors, recipe.steps, lanes), word, f"{prefix}codes")
+    codes = te.placeholder((*outer, shape.chunks, vectors, operands.steps, lanes), word, f"{prefix}codes")
     extras = [
-        te.placeholder((*outer, vectors, lanes), "float32", prefix + name) for name in recipe.extra_names
+        te.placeholder((*outer, vectors, lanes), "float32", prefix + name) for name in operands.extra_names
     ]
     return [codes, *extras]
 
 
-def panel_views(recipe: Recipe, shape: Shape, lanes: int, pointer: str, prefix: str = "") -> dict[str, View]:
+def panel_views(
+    operands: OperandLayout, shape: ColumnSplit, lanes: int, pointer: str, prefix: str = ""
+) -> dict[str, View]:
     """Each vector of rows lies `panel_stride` words from the last, with one run after another."""
-    chunk, apart = recipe.steps * lanes, te.var("panel_stride")
+    chunk, apart = operands.steps * lanes, te.var("panel_stride")
     codes = shape.chunks * chunk
-    run = codes + recipe.weight_extras * lanes
+    run = codes + operands.weight_extras * lanes
     outer = (shape.runs * run, run)
     return {
         f"{prefix}codes": View(pointer, 0, (*outer, chunk, apart, lanes, 1)),
         f"{prefix}later_codes": View(pointer, HALF_STEPS * lanes, (*outer, chunk, apart, lanes, 1)),
         **{
             prefix + n: View(pointer, codes + i * lanes, (*outer, apart, 1))
-            for i, n in enumerate(recipe.extra_names)
+            for i, n in enumerate(operands.extra_names)
         },
     }
 
 
-def activation_views(recipe: Recipe, shape: Shape, tokens: Expr) -> dict[str, View]:
+def activation_views(operands: OperandLayout, shape: ColumnSplit, tokens: Expr) -> dict[str, View]:
     """A tile of tokens keeps one run after another: every token's words, then every token's extras."""
-    words = shape.chunks * tokens * recipe.steps
-    run = words + recipe.activation_extras * tokens
+    words = shape.chunks * tokens * operands.steps
+    run = words + operands.activation_extras * tokens
     outer = (shape.runs * run, run)
     extras = ("activation_scales", "activation_starts", "activation_totals")
     return {
-        "activation_words": View("activations", 0, (*outer, tokens * recipe.steps, recipe.steps, 1)),
-        "later_words": View("activations", HALF_STEPS, (*outer, tokens * recipe.steps, recipe.steps, 1)),
+        "activation_words": View("activations", 0, (*outer, tokens * operands.steps, operands.steps, 1)),
+        "later_words": View("activations", HALF_STEPS, (*outer, tokens * operands.steps, operands.steps, 1)),
         **{name: View("activations", words + i * tokens, (*outer, 1)) for i, name in enumerate(extras)},
     }
 
 
-def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes: int, centred: bool) -> Any:
+def tile_product(
+    operands: OperandLayout, shape: ColumnSplit, tokens: int, vectors: int, lanes: int, centred: bool
+) -> Any:
     """sums[token, vector, lane] += weights times activations. Codes that are `centred` have no zero code."""
     dot, tile, outer = (
-        Dot(recipe.element, recipe.largest),
+        Dot(operands.element, operands.largest),
         (tokens, vectors, lanes),
         (shape.blocks, shape.runs),
     )
-    weights = weight_tensors(recipe, shape, vectors, lanes)
-    words = te.placeholder((*outer, shape.chunks, tokens, recipe.steps), dot.word, "activation_words")
+    weights = weight_tensors(operands, shape, vectors, lanes)
+    words = te.placeholder((*outer, shape.chunks, tokens, operands.steps), dot.word, "activation_words")
     before = te.placeholder(tile, "float32", "before")
     # Pairs take both halves of a run in each step.
-    steps = HALF_STEPS if recipe.pairs else recipe.steps
+    steps = HALF_STEPS if operands.winograd_steps else operands.steps
     later = [
         te.placeholder(t.shape, t.dtype, f"later_{n}") for t, n in ((weights[0], "codes"), (words, "words"))
     ]
     block, run, chunk, step, item = (
         te.reduce_axis((0, extent), name)
-        for name, extent in zip("brcsj", (*outer, shape.chunks, steps, recipe.depth), strict=True)
+        for name, extent in zip("brcsj", (*outer, shape.chunks, steps, operands.depth), strict=True)
     )
 
     def term(b: Expr, r: Expr, m: Expr, v: Expr, lane: Expr) -> Expr:
         w0, w1 = (half[b, r, chunk, v, step, lane] for half in (weights[0], later[0]))
         a0, a1 = (half[b, r, chunk, m, step] for half in (words, later[1]))
         return (
-            paired_product(recipe.pairs, w0, w1, a0, a1, step, item)
-            if recipe.pairs
+            winograd_product(operands.winograd_steps, w0, w1, a0, a1, step, item)
+            if operands.winograd_steps
             else dot.product(w0, a0, item)
         )
 
-    if not recipe.integer:
+    if not operands.integer:
         axes = (block, run, chunk, step, item)
         sums = te.compute(
             tile, lambda m, v, i: sum_from(before[m, v, i], term(block, run, m, v, i), axes), "sums"
@@ -117,11 +124,11 @@ def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes:
 
     def scaled_sum(m: Expr, v: Expr, lane: Expr) -> Expr:
         total, scale = convert("float32", dots[block, run, m, v, lane]), weights[1][block, run, v, lane]
-        if recipe.pairs:
+        if operands.winograd_steps:
             value = (total * scale + weights[-1][block, run, v, lane]) * scales[block, run, m]
         else:
             value = total * (scale * scales[block, run, m])
-        if recipe.biased:
+        if operands.biased:
             value += weights[2][block, run, v, lane] * totals[block, run, m]
         return sum_from(before[m, v, lane], value, (block, run))
 
@@ -130,7 +137,7 @@ def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes:
         [
             *weights,
             words,
-            *later * bool(recipe.pairs),
+            *later * bool(operands.winograd_steps),
             scales,
             starts,
             totals,
@@ -142,8 +149,8 @@ def tile_product(recipe: Recipe, shape: Shape, tokens: int, vectors: int, lanes:
 
 def scheduled_product(
     target: Target,
-    recipe: Recipe,
-    shape: Shape,
+    operands: OperandLayout,
+    shape: ColumnSplit,
     tokens: int,
     vectors: int,
     *,
@@ -157,30 +164,30 @@ def scheduled_product(
     The inner loop turns every `steps` words. Without them, every index but the block's is a constant,
     as `decoding` needs.
     """
-    sch = s_tir.Schedule(tile_product(recipe, shape, tokens, vectors, target.lanes, centred))
+    sch = s_tir.Schedule(tile_product(operands, shape, tokens, vectors, target.lanes, centred))
     sums = sch.get_sblock("sums")
-    if not recipe.integer or 2 * tokens * vectors < target.registers:
+    if not operands.integer or 2 * tokens * vectors < target.registers:
         in_registers(sch, sch.get_loops(sch.cache_write(sums, 0, "local")))
     m, v, lane, block, run, *inner = sch.get_loops(sums)
     sch.reorder(block, run, m, v, lane)
     dots = sums
-    if recipe.integer:
+    if operands.integer:
         dots = sch.get_sblock("dots")
         sch.compute_at(dots, run, preserve_unit_loops=True)
         sch.set_scope(dots, 0, "local")
         in_registers(sch, (m, v, lane))
         m, v, lane, *inner = sch.get_loops(dots)[-6:]
     chunk, step, item = inner
-    on_panel, steps = steps is not None, HALF_STEPS if recipe.pairs else steps or recipe.steps
+    on_panel, steps = steps is not None, HALF_STEPS if operands.winograd_steps else steps or operands.steps
     step_group, step = sch.split(step, [None, steps])
     sch.reorder(chunk, step_group, m, v, lane, step, item)
-    if recipe.integer:
+    if operands.integer:
         in_registers(sch, sch.get_loops(separate_start(sch, dots, chunk))[-3:])
     in_registers(sch, sch.get_loops(separate_start(sch, sums, block))[-3:])
-    if recipe.pairs:
-        sch.tensorize(m, paired_intrinsic(target, recipe.pairs, tokens, vectors))
+    if operands.winograd_steps:
+        sch.tensorize(m, winograd_intrinsic(target, operands.winograd_steps, tokens, vectors))
     else:
-        dot = Dot(recipe.element, recipe.largest, recipe.zipped)
+        dot = Dot(operands.element, operands.largest, operands.zipped)
         sch.tensorize(m, tile_intrinsic(target, dot, tokens, vectors, steps))
     sch.unroll(run)
 
@@ -192,12 +199,12 @@ def scheduled_product(
         target, _chained(sch.mod["main"]), sch.get(step_group).loop_var, addresses, level=1 + on_panel
     )
     result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
-    views = {"sums": result, "before": result, **activation_views(recipe, shape, tokens)}
+    views = {"sums": result, "before": result, **activation_views(operands, shape, tokens)}
 
     def expand(body: Any, given: Parameters) -> Any:
-        if recipe.zipped:
+        if operands.zipped:
             body = unzipping_dots(body, tokens)
-        if recipe.integer and target.primitives.picks_lanes:
+        if operands.integer and target.primitives.picks_lanes:
             body = _scaled_in_order(target, body)
         return decoding(body, given) if decoding else body
 

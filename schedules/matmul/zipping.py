@@ -1,12 +1,12 @@
-"""Into and out of the order of `Recipe.zipped`. Tensor expressions see every operand in its plain order."""
+"""To and from the order of `OperandLayout.zipped`. Tensor expressions see operands in their plain order."""
 
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
-from rowloom.schedules.lowering import Parameters, View
-from rowloom.schedules.vectors import Expr, Statements, unzipped, zipped
+from rowloom.schedules.tir.lowering import Parameters, View
+from rowloom.schedules.tir.vectors import Expr, Statements, unzipped, zipped
 
 PIECE = 8  # bytes of a token that stay together
 

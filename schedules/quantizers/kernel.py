@@ -7,14 +7,14 @@ from typing import Any
 from tvm import s_tir, te, tirx
 
 from rowloom.schedules.formats import Format
-from rowloom.schedules.intrinsics import in_registers
-from rowloom.schedules.lowering import Kernel, Stage, View
 from rowloom.schedules.quantizers import TILE_ROWS
 from rowloom.schedules.quantizers.packing import PackedField, Part, packed_fields
 from rowloom.schedules.quantizers.search import is_not_finite, per_block, quantities
 from rowloom.schedules.targets import Target
 from rowloom.schedules.targets.portable import Portable
-from rowloom.schedules.vectors import Expr, constant, shift_right, view_as
+from rowloom.schedules.tir.intrinsics import in_registers
+from rowloom.schedules.tir.lowering import Kernel, Stage, View
+from rowloom.schedules.tir.vectors import Expr, constant, shift_right, view_as
 
 PARAMETERS = (
     "const void *x, const float *importance, int32_t *words, uint8_t *out, int32_t *failed, "
@@ -94,7 +94,7 @@ def _encode(source: Format, format: Format, words: list[list[Part]], target: Tar
 
 
 def _schedule_by_block(sch: Any, target: Target) -> None:
-    """Finish one block of a tile before starting the next, with everything between in the nearest cache."""
+    """Epilogue one block of a tile before starting the next, with everything between in the nearest cache."""
     *inner, result = sch.get_child_blocks(sch.get_sblock("root"))
     _, block_loop, word, lane = sch.get_loops(result)
     for block in reversed(inner):

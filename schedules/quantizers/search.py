@@ -11,7 +11,7 @@ from tvm import te, tirx
 
 from rowloom.schedules.formats import Format
 from rowloom.schedules.targets.portable import Portable
-from rowloom.schedules.vectors import Expr, constant, view_as
+from rowloom.schedules.tir.vectors import Expr, constant, view_as
 
 TINY = 1e-30  # smaller divisors count as zero
 EXPONENT_BITS = 0x7F800000

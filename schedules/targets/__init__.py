@@ -21,7 +21,7 @@ class Target:
     tuning: tuple[str, ...] = ()  # corrections to those
     largest_unsigned_code: int = 255  # of weight bytes that the byte product takes as they are
     narrow_codes_are_faster: bool = False  # the byte product costs less for weights of few bits
-    zips: bool = False  # the byte product takes two tokens and two steps at once: see `Recipe.zipped`
+    zips: bool = False  # the byte product takes two tokens and two steps at once: see `OperandLayout.zipped`
 
     @property
     def has_bf16_dot(self) -> bool:

@@ -2,15 +2,15 @@
 
 from itertools import product
 
-from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
-from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, shim, view_as
+from rowloom.schedules.targets.portable import TileOperands, Totals, WithHalves
+from rowloom.schedules.tir.vectors import Expr, byte_pattern, constant, llvm, shim, view_as
 
 
 class X86(WithHalves):
     table_bytes = 16
     register_class = "v"
 
-    def fetch(self, address: Expr, level: int) -> Expr:
+    def prefetch(self, address: Expr, level: int) -> Expr:
         # LLVM moves its own prefetches together. It keeps assembly in order with the loads around it.
         source = f"""
             define i32 @fetch{level}(i64 %address) {{
@@ -25,7 +25,7 @@ class Avx2(X86):
     def search(self, table: bytes, index: Expr) -> Expr:
         return llvm("uint8x32", "x86.avx2.pshuf.b", byte_pattern(table, 32), index)
 
-    def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
+    def dot_bytes(self, totals: Totals, operands: TileOperands, largest: int | None) -> Totals:
         # Narrow weights let several steps add up in 16 bits before they are widened.
         together = min(operands.steps, 1 << (32767 // (2 * 127 * (largest or 128))).bit_length() - 1)
         let, ones = operands.let, constant(1, "int16", 16)
@@ -59,7 +59,7 @@ class Avx2(X86):
 
 
 class Vnni(Avx2):
-    def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
+    def dot_bytes(self, totals: Totals, operands: TileOperands, largest: int | None) -> Totals:
         return self.accumulate(totals, operands, self.multiply_add_bytes)
 
     def multiply_add_int16(self, total: Expr, weights: Expr, activations: Expr) -> Expr:

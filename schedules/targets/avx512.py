@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rowloom.schedules.targets.avx2 import X86
-from rowloom.schedules.vectors import Expr, byte_pattern, llvm, shim, view_as
+from rowloom.schedules.tir.vectors import Expr, byte_pattern, llvm, shim, view_as
 
 # TVM cannot pass LLVM's bfloat vectors.
 _VDPBF16PS = """

@@ -2,8 +2,8 @@
 
 from itertools import product
 
-from rowloom.schedules.targets.portable import Operands, Totals, WithHalves
-from rowloom.schedules.vectors import Expr, byte_pattern, constant, llvm, shim, shuffle, unzipped, view_as
+from rowloom.schedules.targets.portable import TileOperands, Totals, WithHalves
+from rowloom.schedules.tir.vectors import Expr, byte_pattern, constant, llvm, shim, shuffle, unzipped, view_as
 
 
 class Neon(WithHalves):
@@ -15,7 +15,7 @@ class Neon(WithHalves):
         parts = [byte_pattern(table[start : start + 16], 16) for start in range(0, len(table), 16)]
         return llvm("uint8x16", f"aarch64.neon.tbl{len(parts)}", *parts, index)
 
-    def spread(self, operands: Operands, token: int, step: int) -> Expr:
+    def spread(self, operands: TileOperands, token: int, step: int) -> Expr:
         # The multiply instructions pick a lane by themselves, so one load serves four steps.
         if operands.steps % 4:
             return super().spread(operands, token, step)
@@ -36,7 +36,7 @@ class Neon(WithHalves):
 
 
 class I8mm(Neon):
-    def dot_zipped(self, totals: Totals, operands: Operands) -> Totals:
+    def dot_zipped(self, totals: Totals, operands: TileOperands) -> Totals:
         """smmla multiplies 2 tokens by 2 rows over 8 columns."""
         let, tokens = operands.let, len(totals)
         # A last token without a partner is multiplied twice over, and its totals are not zipped.
@@ -54,7 +54,7 @@ class I8mm(Neon):
             totals[-1] = [t + unzipped(*halves)[0] for t, *halves in zip(totals[-1], *spare, strict=True)]
         return totals
 
-    def dot_bf16(self, totals: Totals, operands: Operands) -> Totals:
+    def dot_bf16(self, totals: Totals, operands: TileOperands) -> Totals:
         def word(token: int, step: int) -> tuple[Expr, int]:
             if operands.steps % 4:
                 return self.spread(operands, token, step), 0

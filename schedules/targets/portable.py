@@ -8,13 +8,23 @@ from itertools import product
 
 from tvm import tirx
 
-from rowloom.schedules.vectors import Expr, Let, constant, convert, lanes_of, shim, shuffle, typed, view_as
+from rowloom.schedules.tir.vectors import (
+    Expr,
+    Let,
+    constant,
+    convert,
+    lanes_of,
+    shim,
+    shuffle,
+    typed,
+    view_as,
+)
 
 Totals = list[list[Expr]]  # [token][vector of rows]
 
 
 @dataclass(frozen=True)
-class Operands:
+class TileOperands:
     """Both sides of a register tile's dot products. A step is one 32-bit word of each row and token."""
 
     let: Let
@@ -53,14 +63,14 @@ class Portable:
 
     # Dot products
 
-    def spread(self, operands: Operands, token: int, step: int) -> Expr:
+    def spread(self, operands: TileOperands, token: int, step: int) -> Expr:
         """One word of activations in every lane."""
         return tirx.Broadcast(operands.activations(token, step, 1), self.lanes)
 
     def accumulate(
         self,
         totals: Totals,
-        operands: Operands,
+        operands: TileOperands,
         multiply_add: Callable[..., Expr],
         word: Callable[[int, int], Expr] | None = None,
     ) -> Totals:
@@ -85,12 +95,12 @@ class Portable:
             for rows in zip(*chains, strict=True)
         ]
 
-    def dot_bytes(self, totals: Totals, operands: Operands, largest: int | None) -> Totals:
+    def dot_bytes(self, totals: Totals, operands: TileOperands, largest: int | None) -> Totals:
         """Four signed activation bytes a step, times weights in [0, largest], or signed if that is None."""
         return self.accumulate(totals, operands, self.multiply_add_bytes)
 
-    def dot_zipped(self, totals: Totals, operands: Operands) -> Totals:
-        """Signed bytes, with all three operands as `Recipe.zipped` says. Only targets that zip have it."""
+    def dot_zipped(self, totals: Totals, operands: TileOperands) -> Totals:
+        """Signed bytes, with all three operands as `OperandLayout.zipped` says. For targets that zip."""
         raise NotImplementedError
 
     def multiply_add_bytes(self, total: Expr, weights: Expr, activations: Expr) -> Expr:
@@ -104,13 +114,13 @@ class Portable:
         even, odd = (shuffle([left * right], range(first, 2 * self.lanes, 2)) for first in (0, 1))
         return total + (even + odd)
 
-    def dot_floats(self, totals: Totals, operands: Operands) -> Totals:
+    def dot_floats(self, totals: Totals, operands: TileOperands) -> Totals:
         """One float a step, given as words or as floats."""
         return self.accumulate(
             totals, operands, lambda t, w, a: t + view_as("float32", w) * view_as("float32", a)
         )
 
-    def dot_bf16(self, totals: Totals, operands: Operands) -> Totals:
+    def dot_bf16(self, totals: Totals, operands: TileOperands) -> Totals:
         """Two bf16 values a step."""
         return self.accumulate(totals, operands, self.multiply_add_bf16)
 
@@ -119,7 +129,7 @@ class Portable:
             total = total + view_as("float32", left) * view_as("float32", right)
         return total
 
-    def fetch(self, address: Expr, level: int) -> Expr:
+    def prefetch(self, address: Expr, level: int) -> Expr:
         """Start bringing the line at an int64 address into the first or second level of the cache."""
         return tirx.call_llvm_intrin(
             "void", "llvm.prefetch", tirx.reinterpret("handle", address), 0, 4 - level, 1

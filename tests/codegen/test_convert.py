@@ -12,8 +12,8 @@ from outside import outside
 from rowloom.codegen.convert import convert
 from rowloom.codegen.files import stream
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.tokenizer import Tokenizer as GgufTokenizer
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.text.tokenizer import Tokenizer as GgufTokenizer
 from tiny_checkpoint import FAMILIES, byte_tokenizer, logits, make_model, save_model, softmax
 
 TEXT = "The weaver's shuttle passes through 12345 threads, then the loom beats the weft into the cloth. " * 3

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from rowloom.codegen.hub import choose_gguf
+from rowloom.codegen.huggingface.hub import choose_gguf
 from rowloom.codegen.model_source import resolve_model
 from rowloom.runtime.errors import RowloomError
 
@@ -100,7 +100,7 @@ def test_an_unreachable_hub_gets_one_line(tmp_path):
         closed.bind(("127.0.0.1", 0))
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
         changes = {"HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1", "HF_HOME": str(tmp_path)}
-        script = "from rowloom.codegen.cli import main; main(['run', '-m', 'a/b', '-p', 'Hi'])"
+        script = "from rowloom.codegen.cli.main import main; main(['run', '-m', 'a/b', '-p', 'Hi'])"
         environment = os.environ | changes | {"ROWLOOM_HOME": str(tmp_path)}
         result = subprocess.run(
             [sys.executable, "-c", script], env=environment, capture_output=True, text=True

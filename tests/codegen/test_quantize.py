@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from outside import outside
-from rowloom.codegen.cli import main
+from rowloom.codegen.cli.main import main
 from rowloom.codegen.convert import convert
 from rowloom.codegen.quantize import Recipe, quantize
 from rowloom.codegen.repack import repack
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.gguf.file import GgufFile
 from tiny_checkpoint import make_model, save_model
 from tiny_gguf import write_gguf
 

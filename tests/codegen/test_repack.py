@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from rowloom.codegen.cli import main
+from rowloom.codegen.cli.main import main
 from rowloom.codegen.files import stream
 from rowloom.codegen.repack import repack
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
-from rowloom.runtime.tensor_types import INTERLEAVED_FORM, tensor_type
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, tensor_type
 from tiny_gguf import write_gguf
 
 pytestmark = pytest.mark.usefixtures("shared_kernels")

@@ -28,13 +28,13 @@ def assert_close(found, expected, share=0.02):
 
 
 def test_matmul_reads_a_tensor_where_it_lies(kernels, monkeypatch):
-    x, addresses, multiply = torch.randn(3, 32), [], kernels.library.rowloom_team_matmul
+    x, addresses, multiply = torch.randn(3, 32), [], kernels.library.rowloom_pool_matmul
 
     def spy(*arguments):
         addresses.append(arguments[2])
         multiply(*arguments)
 
-    monkeypatch.setattr(kernels.library, "rowloom_team_matmul", spy)
+    monkeypatch.setattr(kernels.library, "rowloom_pool_matmul", spy)
     assert (kernels.matmul(IDENTITY, x, threads=2) == x.numpy()).all()
     assert addresses == [x.data_ptr()]
 

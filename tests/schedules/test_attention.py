@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rowloom.runtime.memory import reserve
-from rowloom.runtime.operations import Attend
-from rowloom.runtime.team import Team
-from single_operation import buffer_of, lone_team, run_operation
+from rowloom.runtime.native.operations import Attend
+from rowloom.runtime.native.thread_pool import ThreadPool
+from single_operation import buffer_of, lone_pool, run_operation
 
 ADJACENT, NEOX = 0, 1
 TOLERANCE = 2e-3  # of a head's length; rounding the result alone to bf16 would cost as much
@@ -29,7 +29,7 @@ class Layer:
 class Sequence:
     """Random inputs for a layer, and its cache. The cache and the shared memory start as NaN."""
 
-    def __init__(self, library, layer, length, team=lone_team):
+    def __init__(self, library, layer, length, pool=lone_pool):
         self.library, self.layer, rng = library, layer, np.random.default_rng(length)
 
         def random(*shape):
@@ -42,7 +42,7 @@ class Sequence:
         sizes = library.zeros(3, np.int64)
         library.call("rowloom_attention_sizes", library.structure(self.arguments(0)), length, sizes)
         self.cache, self.shared = (library.put(np.full(size + 64, 255, np.uint8)) for size in sizes[:2])
-        self.team = team(library, int(sizes[2]))
+        self.pool = pool(library, int(sizes[2]))
 
     def arguments(self, position):
         shape = {name: value for name, value in vars(self.layer).items() if name != "normed"}
@@ -61,7 +61,7 @@ class Sequence:
             step = {"tokens": tokens, "outputs": tokens if outputs is None else outputs, "position": position}
             run_operation(
                 self.library,
-                self.team,
+                self.pool,
                 arguments,
                 shared=self.shared.ctypes.data,
                 angles_position=position,
@@ -190,7 +190,7 @@ class Local:
     """A library in this process, which can have threads, behind the interface of a remote one."""
 
     def __init__(self, kernels, threads):
-        self.library, self.team, self.held = kernels.library, Team(kernels, threads), []
+        self.library, self.pool, self.held = kernels.library, ThreadPool(kernels.library, threads), []
 
     def zeros(self, shape, dtype=np.uint8):
         return self.put(np.zeros(shape, dtype))
@@ -204,21 +204,21 @@ class Local:
         return self.put(np.frombuffer(bytes(value), np.uint8))
 
     def call(self, name, *arguments):
-        self.team.wake()
+        self.pool.wake()
         self.library[name](
             *(ctypes.c_int64(a.ctypes.data if isinstance(a, np.ndarray) else a) for a in arguments)
         )
 
-    def team_with(self, scratch_bytes):
-        self.team.reserve(scratch_bytes)
-        return self.team.pointer
+    def pool_with(self, scratch_bytes):
+        self.pool.reserve(scratch_bytes)
+        return self.pool.pointer
 
 
 def test_any_thread_count_gives_the_same_bits(kernels):
     def result(threads):
         library = Local(kernels, threads)
-        y = Sequence(library, Layer(9, 3, 64, 64), 1300, Local.team_with).run(512, 500, 270, 15, 1, 1, 1)
-        library.team.close()
+        y = Sequence(library, Layer(9, 3, 64, 64), 1300, Local.pool_with).run(512, 500, 270, 15, 1, 1, 1)
+        library.pool.close()
         return y
 
     alone = result(1)

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from remote_weights import RemoteWeights, assert_product, whole_activations
-from rowloom.runtime.tensor_types import INTERLEAVED_FORM, MEMORY_TYPES, tensor_type
+from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, MEMORY_TYPES, tensor_type
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.space import matmul_space
 from rowloom.schedules.targets import TARGETS
-from rowloom.schedules.tiles import Hardware, default_matmul_tiles
+from rowloom.schedules.tiles.settings import Hardware, default_matmul_tiles
+from rowloom.schedules.tiles.space import matmul_space
 
 # Of each format's dequantised seeded bytes, pinned while it matched the vectors or gguf.
 DIGESTS = json.loads(Path(__file__).with_name("format_digests.json").read_bytes())
@@ -59,7 +59,7 @@ def known_values(library, format, request):
             arrays[prefix + ("repacked" if name == format else "base")],
         )
         tolerance = 0
-        if format == "Q8_K":  # the vectors have its scale rounded to f16
+        if format == "Q8_K":  # the vectors have its scale requantized to f16
             tolerance = np.abs(values) * 2**-10 + 127 * 2**-24
         elif format == "IQ6_K":  # the vectors follow a cubic, which is up to 0.49 from the table
             blocks = data.reshape(-1, 212)

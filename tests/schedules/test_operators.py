@@ -5,9 +5,9 @@ import ctypes
 import numpy as np
 import pytest
 
-from rowloom.runtime.abi import Weights
-from rowloom.runtime.operations import Cap, Finish, Linear, Project
-from single_operation import buffer_of, lone_team, run_operation
+from rowloom.runtime.native.abi import Weights
+from rowloom.runtime.native.operations import Cap, Epilogue, Linear, Project
+from single_operation import buffer_of, lone_pool, run_operation
 
 # Around every width that a loop has.
 LENGTHS = [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 80, 127, 129, 130, 576, 4099]
@@ -127,11 +127,11 @@ def test_dot(library, kind):
 def test_soft_cap(library):
     x = np.append(normal(99, 40), np.float32([np.inf, -np.inf, 0]))
     y = library.put(x[None])
-    run_operation(library, lone_team(library, 0), Cap(buffer_of(y), 30), tokens=1, outputs=1)
+    run_operation(library, lone_pool(library, 0), Cap(buffer_of(y), 30), tokens=1, outputs=1)
     np.testing.assert_allclose(y[0], 30 * np.tanh(x.astype(float) / 30), atol=1e-5)
 
 
-@pytest.mark.parametrize("finish", [Finish.SILU_GATE, Finish.GELU_GATE])
+@pytest.mark.parametrize("finish", [Epilogue.SILU_GATE, Epilogue.GELU_GATE])
 def test_gates(library, finish):
     """Two halves of an identity matrix pass the gate's inputs on unchanged."""
     n = 48
@@ -144,9 +144,9 @@ def test_gates(library, finish):
     )
     project = Project(buffer_of(x), finish=finish, count=2, linears=(Linear * 3)(*linears))
     step = {"shared": library.zeros(shared).ctypes.data, "tokens": 1, "outputs": 1}
-    run_operation(library, lone_team(library, scratch), project, **step)
+    run_operation(library, lone_pool(library, scratch), project, **step)
     gate, up = np.split(x[0].astype(float), 2)
-    inner = gate / 2 if finish == Finish.SILU_GATE else np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)
+    inner = gate / 2 if finish == Epilogue.SILU_GATE else np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)
     np.testing.assert_allclose(y[0], gate / 2 * (1 + np.tanh(inner)) * up, rtol=1e-6, atol=1e-7)
 
 

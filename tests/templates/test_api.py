@@ -14,8 +14,8 @@ import pytest
 from remote_library import compile_program, launcher
 from rowloom.codegen import build
 from rowloom.runtime import Kernels, Tensor
-from rowloom.runtime.abi import Weights
-from rowloom.runtime.tensor_types import tensor_type
+from rowloom.runtime.gguf.tensor_types import tensor_type
+from rowloom.runtime.native.abi import Weights
 
 OK, CPU, TYPE, NULL, SHAPE, SCRATCH, THREAD, INDEX = range(8)
 Q8_0, Q8_0_R8 = 8, 208

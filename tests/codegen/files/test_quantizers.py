@@ -8,8 +8,8 @@ from rowloom.codegen.files.quantizers import Quantizers
 from rowloom.codegen.files.recipe import TENSOR_TYPES
 from rowloom.codegen.files.stream import FLOATS, TensorStream
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor import Tensor
-from rowloom.runtime.tensor_types import tensor_type
+from rowloom.runtime.gguf.tensor import Tensor
+from rowloom.runtime.gguf.tensor_types import tensor_type
 
 GUIDED = ["Q4_0", "IQ4_NL", "Q6_K"]
 QUANTIZED = [name for name in TENSOR_TYPES if name not in (*FLOATS, "BF16_R16")]

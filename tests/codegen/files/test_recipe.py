@@ -4,7 +4,7 @@ from rowloom.codegen.files.plan import split_list
 from rowloom.codegen.files.recipe import Recipe
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.tensor_types import tensor_type
+from rowloom.runtime.gguf.tensor_types import tensor_type
 
 MODEL = {"token_embd": (256, 64), "blk.0.attn_v": (256, 64), "blk.0.ffn_up": (256, 64), "output": (256, 64)}
 

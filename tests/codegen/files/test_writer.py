@@ -15,7 +15,7 @@ from rowloom.codegen.files.metadata import stored_metadata
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.codegen.files.writer import write_gguf
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.gguf.file import GgufFile
 
 ONES = TensorStream.of_floats("ones", np.ones((1024, 64)))
 

@@ -12,9 +12,9 @@ import pytest
 
 from remote_library import compile_program, emulator
 from rowloom.codegen import build
-from rowloom.codegen.home import cache_dir
 from rowloom.codegen.library.cpu import Cpu
 from rowloom.codegen.library.machine import host_platform
+from rowloom.codegen.system.home import cache_dir
 from rowloom.schedules.targets import TARGETS
 from tiny_models import write_talking_model
 
@@ -134,7 +134,7 @@ def test_another_cache_and_cpu_give_the_same_bytes(platform, tmp_path, monkeypat
     first, units = cross_build(platform), cache_dir() / "units"
     monkeypatch.setenv("ROWLOOM_HOME", str(tmp_path))
     other = Cpu("another", TARGETS["avx2"].features, (16 << 10, 128 << 10, 0))
-    for module in ("library.machine", "tuning.store"):
+    for module in ("library.machine", "library.records.store"):
         monkeypatch.setattr(f"rowloom.codegen.{module}.this_cpu", lambda: other)
     if platform == "macos-arm64":  # generating the kernels again once is enough
         cache_dir().mkdir()

@@ -1,6 +1,6 @@
 import pytest
 
-from rowloom.codegen.home import cache_dir
+from rowloom.codegen.system.home import cache_dir
 
 
 @pytest.fixture(autouse=True)

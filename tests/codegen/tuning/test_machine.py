@@ -16,12 +16,12 @@ import pytest
 from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.glue import render
-from rowloom.codegen.tuning import store
+from rowloom.codegen.library.records import store
 from rowloom.codegen.tuning.jobs import Attention, Heads, Matrix, Product
 from rowloom.codegen.tuning.machine import Machine
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.space import attention_space, matmul_space
-from rowloom.schedules.tiles import SHAPE_CLASSES, AttentionTiles, MatmulTiles, Schedule
+from rowloom.schedules.tiles.settings import SHAPE_CLASSES, AttentionTiles, MatmulTiles, TileSettings
+from rowloom.schedules.tiles.space import attention_space, matmul_space
 from tiny_models import write_model
 from tuning_records import NATIVE, record
 
@@ -38,7 +38,7 @@ def machine(tmp_path):
 
 
 def candidate(machine, format="Q8_0_R8", schedule=None):
-    contents = Contents(NATIVE, machine.platform, [format], schedule or Schedule(this_cpu().hardware))
+    contents = Contents(NATIVE, machine.platform, [format], schedule or TileSettings(this_cpu().hardware))
     return machine.link_all([contents])[0]
 
 
@@ -61,7 +61,7 @@ def test_any_tiles_of_the_space_are_right(machine, format, native_build):
                 (AttentionTiles, attention_space(NATIVE)),
             )
         )
-        schedule = Schedule(
+        schedule = TileSettings(
             matmul={(format, shape): tiles for shape in SHAPE_CLASSES},
             attention=attention if format == "Q4_K" else None,
         )

@@ -11,12 +11,12 @@ import pytest
 from remote_weights import assert_product
 from rowloom.codegen import build
 from rowloom.codegen.library.cpu import linux_cpu, this_cpu
+from rowloom.codegen.library.records import store
+from rowloom.codegen.library.records.record import encode, read_records
 from rowloom.codegen.loading import load_model
-from rowloom.codegen.tuning import store
-from rowloom.codegen.tuning.record import encode, read_records
 from rowloom.runtime import Kernels, Model, RowloomError, Tensor
-from rowloom.runtime.tensor_types import tensor_type
-from rowloom.runtime.threads import default_threads
+from rowloom.runtime.gguf.tensor_types import tensor_type
+from rowloom.runtime.native.cores import default_threads
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.random_weights import random_weights
 from rowloom.schedules.targets import TARGETS
@@ -86,7 +86,7 @@ BAD = {
     "format has version 2": record(format_version=2, settings={"new": 1}),
     "tile_vectors cannot be 5": record(settings={"tile_vectors": 5}),
     "tile_tokens cannot be True": record(settings={"tile_tokens": True}),
-    "rounded cannot be True": record(settings={"rounded": True}),  # it would break the accuracy rule
+    "requantized cannot be True": record(settings={"requantized": True}),  # it would break the accuracy rule
     "Expected `int | bool`|got `str`": record(settings={"streams": "1}; evil(); {"}),
     "'extra' is missing or unknown": record(settings={"extra": 1}),
     "no kernel": record(kernel={"kind": "matmul", "format": "../../x", "shape_class": "long"}),

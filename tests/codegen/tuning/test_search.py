@@ -8,19 +8,20 @@ import pytest
 
 from rowloom.codegen.library.cpu import Cpu
 from rowloom.codegen.library.machine import PLATFORMS
-from rowloom.codegen.tuning import duel, store
-from rowloom.codegen.tuning.demand import demand_of_formats, demand_of_model
+from rowloom.codegen.library.records import store
+from rowloom.codegen.tuning import comparison
 from rowloom.codegen.tuning.jobs import Heads
 from rowloom.codegen.tuning.search import Search
 from rowloom.codegen.tuning.subjects import subjects_of
+from rowloom.codegen.workload import workload_of_formats, workload_of_model
 from rowloom.runtime import RowloomError
-from rowloom.runtime.gguf_file import GgufFile
+from rowloom.runtime.gguf.file import GgufFile
 from rowloom.schedules.targets import TARGETS
 from tiny_models import write_model
 
 TARGET = TARGETS["avx512bf16"]
 CPU = Cpu("Made up", TARGET.features, (32768, 1 << 20, 1 << 25))
-BEST = {"pairs": 2, "panel_columns": 1024, "token_block": 128, "streams": 2, "prefetch_bytes": 8192}
+BEST = {"winograd_steps": 2, "panel_columns": 1024, "token_block": 128, "streams": 2, "prefetch_bytes": 8192}
 
 
 class MadeUpMachine:
@@ -41,14 +42,18 @@ class MadeUpMachine:
         if method == "is_right":
             return self.fault(tiles) != "wrong"
         self.samples += 1
-        names = ("streams", "prefetch_bytes") if job.tokens < 9 else ("pairs", "panel_columns", "token_block")
+        names = (
+            ("streams", "prefetch_bytes")
+            if job.tokens < 9
+            else ("winograd_steps", "panel_columns", "token_block")
+        )
         misses = sum(getattr(tiles, name) != BEST[name] for name in names)
         return job.multiply_adds / 1e11 * 1.2**misses * self.noise.uniform(1, 1.05)
 
 
 def searched(machine, deadline=math.inf, tick=lambda: None):
-    demand = dict(list(demand_of_formats(["Q6_0_R4"]).items())[:1])
-    (subject,) = subjects_of(demand, None, TARGET, CPU.hardware, 2, False)
+    workload = dict(list(workload_of_formats(["Q6_0_R4"]).items())[:1])
+    (subject,) = subjects_of(workload, None, TARGET, CPU.hardware, 2, False)
     search = Search(machine, TARGET, 2, None, tick)
     search.run([subject], deadline)
     return search.records.get(subject.kernel), subject
@@ -68,7 +73,7 @@ def test_an_interrupt_keeps_what_was_finished_and_the_next_run_resumes():
     with pytest.raises(StopIteration):
         searched(MadeUpMachine(), tick=lambda: next(turns))
     (kept,) = store.stored_records(CPU)
-    assert kept.searched[:2] == ("variant", "streams") and kept.settings["pairs"] == 2
+    assert kept.searched[:2] == ("variant", "streams") and kept.settings["winograd_steps"] == 2
     assert searched(whole)[0].settings.items() >= BEST.items()
     again = MadeUpMachine()
     searched(again)
@@ -77,7 +82,7 @@ def test_an_interrupt_keeps_what_was_finished_and_the_next_run_resumes():
 
 def test_it_recovers_from_poor_tiles():
     record, _ = searched(MadeUpMachine())
-    poor = {"pairs": 0, "tile_tokens": 1, "panel_columns": 128, "token_block": 32, "streams": 4}
+    poor = {"winograd_steps": 0, "tile_tokens": 1, "panel_columns": 128, "token_block": 32, "streams": 4}
     store.save(replace(record, settings=record.settings | poor, searched=()))
     assert searched(MadeUpMachine())[0].settings.items() >= BEST.items()
 
@@ -118,14 +123,14 @@ def test_noise_and_drift_win_no_duel_but_a_small_gain_does():
     def timer(seconds):
         return lambda: seconds * noise.lognormvariate(0, 0.02) * (1.5 + math.sin(next(clock) / 200))
 
-    assert sum(duel.wins(timer(1), timer(1)) for _ in range(300)) <= 2
-    assert sum(duel.wins(timer(1), timer(0.93)) for _ in range(100)) >= 95
+    assert sum(comparison.wins(timer(1), timer(1)) for _ in range(300)) <= 2
+    assert sum(comparison.wins(timer(1), timer(0.93)) for _ in range(100)) >= 95
 
 
 def test_a_models_costliest_kernels_come_first(tmp_path):
     tensors = {f"blk.{n}.ffn_up_exps.weight": (8, (128, 4096, 8), bytes(8 * 4096 * 4 * 34)) for n in (0, 1)}
     with GgufFile.open(write_model(tmp_path / "model.gguf", "qwen3moe", tensors=tensors)) as file:
-        subjects = subjects_of(demand_of_model(file), Heads(4, 2, 64), TARGET, CPU.hardware, 2, True)
+        subjects = subjects_of(workload_of_model(file), Heads(4, 2, 64), TARGET, CPU.hardware, 2, True)
     names = [str(subject.kernel) for subject in subjects]
     assert names[:3] == ["matmul Q8_0_R8 short", "attention", "matmul F32_W16 short"]
     assert "matmul Q8_0 short" in names and names[-1] == "threads Q8_0_R8 128"

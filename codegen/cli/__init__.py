@@ -1,0 +1,1 @@
+"""The command line: commands, options, and terminal input and output."""

@@ -1,0 +1,1 @@
+"""Tuning records: their file format, and where they are kept."""

@@ -1,0 +1,1 @@
+"""The generated library: loading it, and calling it on a thread pool."""

@@ -1,0 +1,74 @@
+"""Threads that work in the native library. They spin there between jobs, and sleep here when idle."""
+
+import ctypes
+import threading
+import weakref
+
+from rowloom.runtime.memory import HUGE_PAGE, reserve
+
+FEWER = "use fewer threads"
+
+
+class _Helpers:
+    """All that the helper threads hold, so that an unused `ThreadPool` can be collected."""
+
+    def __init__(self, library: ctypes.CDLL, size: int) -> None:
+        self.library = library
+        self.state = reserve(library.rowloom_pool_bytes(size), "threads", FEWER, huge_pages=False)
+        self.pointer: int = self.state.ctypes.data
+        self.calls, self.sleeping, self.dismissed = 0, 0, False
+        self.called = threading.Condition()
+        self.threads = [threading.Thread(target=self._serve, args=(i,), daemon=True) for i in range(1, size)]
+
+    def _serve(self, ith: int) -> None:
+        seen = 0
+        while not self.dismissed:
+            with self.called:
+                self.sleeping += 1
+                while self.calls == seen:
+                    self.called.wait()
+                self.sleeping -= 1
+                seen = self.calls
+            self.library.rowloom_pool_serve(self.pointer, ith)
+
+    def wake(self) -> None:
+        self.calls += 1
+        if self.sleeping:
+            with self.called:
+                self.called.notify_all()
+
+    def dismiss(self) -> None:
+        self.dismissed = True
+        self.library.rowloom_pool_dismiss(self.pointer)
+        self.wake()
+
+
+class ThreadPool:
+    """The calling thread and `threads - 1` helpers. It runs one job at a time."""
+
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self.size = threads
+        self._helpers = _Helpers(library, threads)
+        self.pointer = self._helpers.pointer
+        self.wake = self._helpers.wake  # call it before each native call that runs a job
+        self._scratch_bytes = -1
+        self.reserve(0)
+        self._dismiss = weakref.finalize(self, self._helpers.dismiss)
+        for thread in self._helpers.threads:
+            thread.start()
+
+    def reserve(self, scratch_bytes: int) -> None:
+        """Give each thread at least this much scratch."""
+        if scratch_bytes > self._scratch_bytes:
+            stride = -(-scratch_bytes // 4096) * 4096
+            # Huge pages are contiguous, so that a panel spreads evenly over the cache's sets.
+            scratch = reserve(
+                stride * self.size, "scratch", FEWER, huge_pages=stride * self.size >= HUGE_PAGE
+            )
+            self._helpers.library.rowloom_pool_set(self.pointer, self.size, scratch.ctypes.data, stride)
+            self._scratch, self._scratch_bytes = scratch, stride
+
+    def close(self) -> None:
+        self._dismiss()
+        for thread in self._helpers.threads:
+            thread.join()

@@ -1,0 +1,1 @@
+"""The parts that an architecture is written with."""

@@ -1,0 +1,163 @@
+"""A file's tensors, checked against the shapes that the model expects and laid out for the kernels."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowloom.runtime.gguf.file import GgufFile, StoredTensor
+from rowloom.runtime.gguf.header import DAMAGED
+from rowloom.runtime.gguf.tensor import Tensor
+from rowloom.runtime.memory import CACHE_LINE, reserve
+from rowloom.runtime.native.kernels import Kernels
+from rowloom.runtime.nn.hyperparameters import USE_ADAPTER
+
+PIECE_BYTES = 2 << 20  # each thread holds one piece twice while it repacks
+MAX_SPLIT = 3
+
+
+@dataclass(frozen=True)
+class _Repacking:
+    stored: StoredTensor
+    start: int  # of the source, in the stored tensor's bytes
+    source: Tensor
+    target: Tensor
+
+    def pieces(self) -> Iterator["_Repacking"]:
+        size = self.source.type.row_bytes(self.source.cols)
+        group = math.lcm(self.source.type.interleave, self.target.type.interleave)
+        step = max(1, PIECE_BYTES // (group * size)) * group
+        for first in range(0, self.source.rows, step):
+            count = min(step, self.source.rows - first)
+            source, target = _rows(self.source, first, count), _rows(self.target, first, count)
+            yield _Repacking(self.stored, self.start + first * size, source, target)
+
+    def release(self) -> None:
+        self.stored.release(self.start, self.start + self.source.data.size)
+
+
+class WeightStore:
+    """Hands out tensors.
+
+    A repacked matrix has its address at once and its contents after `fill`, so that a bad file is refused
+    before any slow work.
+    """
+
+    def __init__(self, file: GgufFile, kernels: Kernels, repack: bool) -> None:
+        self._file = file
+        self._kernels = kernels
+        self._repack = repack
+        self._unused = dict.fromkeys(file.tensors)
+        self._held: list[object] = []
+        self._free: NDArray[np.uint8] | None = None
+        self._pending: list[_Repacking] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file.tensors
+
+    def rows(self, name: str, maximum: int) -> int:
+        rows = math.prod(self._stored(name).shape[1:])
+        if rows > maximum:
+            raise self._file.error(f"tensor {name!r} has {rows} rows, over the limit of {maximum}; {DAMAGED}")
+        return rows
+
+    def vector(self, name: str, size: int, positive: bool = False) -> NDArray[np.float32]:
+        stored = self._take(name, (size,))
+        if stored.type.name == "F32":
+            values = stored.data.view(np.float32).copy()
+        else:
+            values = self._kernels.dequantize(self._supported(stored).matrix())[0]
+        stored.release()
+        valid = np.isfinite(values) & (values > 0 if positive else True)
+        if not valid.all():
+            raise self._file.error(f"tensor {name!r} holds the value {values[~valid][0]}; {DAMAGED}")
+        self._held.append(values)
+        return values
+
+    def table(self, name: str, rows: int, cols: int) -> Tensor:
+        """A matrix for look-ups only. It stays in the file, where rows that nobody asks for cost nothing."""
+        return self._supported(self._take(name, (cols, rows))).matrix()
+
+    def matrices(self, name: str, rows: Sequence[int], cols: int) -> list[Tensor]:
+        """The parts of a matrix that stacks several, with so many rows each."""
+        stored = self._supported(self._take(name, (cols, sum(rows))))
+        if any(count % stored.type.interleave for count in rows):
+            raise self._file.error(
+                f"tensor {name!r} interleaves rows of different matrices; run `codegen repack --undo`"
+            )
+        return [self._place(stored, sum(rows[:i]), count, 1) for i, count in enumerate(rows)]
+
+    def experts(self, name: str, experts: int, rows: int, cols: int) -> Tensor:
+        """The first of `experts` matrices that follow one another in memory."""
+        return self._place(self._supported(self._take(name, (cols, rows, experts))), 0, rows, experts)
+
+    def refuse_unused(self) -> None:
+        for name in self._unused:
+            raise self._file.error(f"tensor {name!r} has no place in this architecture; {USE_ADAPTER}")
+
+    def fill(self, threads: int, progress: Callable[[float], None]) -> list[object]:
+        """Repack, dropping the file's pages on the way, and return the owners of all memory handed out."""
+        pieces = [piece for job in self._pending for piece in job.pieces()]
+        pool = ThreadPoolExecutor(threads)
+        try:
+            for _ in pool.map(self._fill_piece, pieces):
+                progress(1 / len(pieces))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        for job in self._pending:  # a page fault also maps pages nearby, which were dropped before
+            job.release()
+        return self._held
+
+    def _fill_piece(self, piece: _Repacking) -> None:
+        self._kernels.repack(piece.source, piece.target.type, out=piece.target.data)
+        piece.release()
+
+    def _place(self, stored: StoredTensor, first_row: int, rows: int, copies: int) -> Tensor:
+        cols = stored.shape[0]
+        whole = _rows(stored.matrix(), first_row, rows * copies)
+        layout = self._kernels.fastest_layout(_rows(whole, 0, rows)) if self._repack else stored.type
+        if layout != stored.type:
+            target = Tensor(self._allocate(whole.data.size), layout, whole.rows, cols)
+            self._pending.append(_Repacking(stored, first_row * stored.type.row_bytes(cols), whole, target))
+            whole = target
+        self._held.append(whole)
+        return _rows(whole, 0, rows)
+
+    def _allocate(self, size: int) -> NDArray[np.uint8]:
+        if self._free is None:
+            total = sum(tensor.data.size + MAX_SPLIT * CACHE_LINE for tensor in self._file.tensors.values())
+            self._free = reserve(total, "the repacked weights", "run them from the file with --no-repack")
+        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        return taken
+
+    def _stored(self, name: str) -> StoredTensor:
+        if name not in self:
+            raise self._file.error(f"tensor {name!r} is missing; convert or download the model again")
+        return self._file.tensors[name]
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        stored = self._stored(name)
+        if (*stored.shape, 1, 1, 1)[:4] != (*shape, 1, 1, 1)[:4]:
+            raise self._file.error(
+                f"tensor {name!r} has the shape {list(stored.shape)}, where the metadata implies "
+                f"{list(shape)}; {DAMAGED}"
+            )
+        self._unused.pop(name, None)
+        self._held.append(stored)
+        return stored
+
+    def _supported(self, stored: StoredTensor) -> StoredTensor:
+        if not self._kernels.supports(stored.type):
+            raise self._file.error(
+                f"tensor {stored.name!r} is {stored.type.name}, which these kernels lack; "
+                "`codegen info` lists the formats that `codegen build` can include"
+            )
+        return stored
+
+
+def _rows(matrix: Tensor, first: int, count: int) -> Tensor:
+    size = matrix.type.row_bytes(matrix.cols)
+    return Tensor(matrix.data[first * size : (first + count) * size], matrix.type, count, matrix.cols)

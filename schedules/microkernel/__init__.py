@@ -1,0 +1,1 @@
+"""What every register tile is made of: the target's dot products, and prefetches."""

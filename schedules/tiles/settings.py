@@ -1,0 +1,151 @@
+"""The parameters of the schedules, and their defaults. They change speed only within the accuracy rule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from rowloom.schedules.formats import Format
+from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.operands import (
+    OperandLayout,
+    exact_operands,
+    memory_streams,
+    requantized_operands,
+    winograd_operands,
+)
+
+SCHEDULE_VERSION = 1  # raise it when tiles tuned for earlier schedules would mislead
+MOST_TILE_TOKENS = 12
+EXACT_TOKENS = 8  # by default, no weight is requantized for so few
+# Matrices have tiles of their own by their columns: up to so many.
+SHAPE_CLASSES = {"short": 2047, "long": 1 << 30}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the default tiles follow, beside a target's registers."""
+
+    l2_bytes: int = 1 << 20
+    spare_adders: bool = False  # vectors are added on pipes that do not multiply, as on AMD's CPUs
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    """C reads these as `kernels->tiles`."""
+
+    attention_rows: int  # queries in a register tile
+    attention_vectors: int  # its width: a power of two
+    attention_tiles: int  # tiles that go through a page of the cache while it is near
+    attention_page: int  # positions: a multiple of the tile's width, and at most 256, or sums could overflow
+
+
+@dataclass(frozen=True)
+class MatmulTiles:
+    """For one format's products."""
+
+    # Many tokens: rows are decoded into a panel, and a register tile runs over it.
+    requantized: bool  # whether the panel follows `requantized_operands`
+    winograd_steps: int  # else, if not zero, it follows `winograd_operands`
+    tile_tokens: int
+    tile_vectors: int
+    unroll: int  # steps in one turn of the inner loop, where no scale ends it first
+    panel_columns: int
+    token_block: int
+    panel_from: int  # the token count at which the panel takes over
+    # Few tokens: rows are decoded in registers as they stream in.
+    streams: int  # row tiles side by side: a power of two
+    prefetch_bytes: int  # how far to fetch ahead in each stream
+    keep_layout: bool  # do not repack at load
+
+
+@dataclass(frozen=True)
+class TileSettings:
+    """The tiles of a build for one target: those that were tuned, and what the others follow from."""
+
+    hardware: Hardware = Hardware()
+    attention: AttentionTiles | None = None
+    matmul: Mapping[tuple[str, str], MatmulTiles] = field(default_factory=dict)  # by format and shape class
+
+    def attention_tiles(self, target: Target) -> AttentionTiles:
+        return self.attention or default_attention_tiles(target)
+
+    def matmul_tiles(self, target: Target, format: Format, shape_class: str) -> MatmulTiles:
+        return self.matmul.get((format.name, shape_class)) or default_matmul_tiles(
+            target, format, self.hardware
+        )
+
+
+def shape_class(cols: int) -> str:
+    return next(name for name, most in SHAPE_CLASSES.items() if cols <= most)
+
+
+def panel_operands(target: Target, format: Format, tiles: MatmulTiles) -> OperandLayout:
+    variant = (
+        requantized_operands(target, format)
+        if tiles.requantized
+        else winograd_operands(target, format, tiles.winograd_steps)
+    )
+    operands = variant or exact_operands(target, format)
+    return replace(operands, largest=None, zipped=True) if target.zips and operands.integer else operands
+
+
+def stream_widths(target: Target, format: Format, rows: int) -> list[int]:
+    """The tokens of each streaming kernel. Totals get half the registers, and decoding the rest."""
+    totals = (
+        rows // target.lanes * (1 + exact_operands(target, format).integer)
+    )  # a float beside each integer
+    # On Arm each token's activations take a register too.
+    widths = (1, 2, 4) if target.architecture == "aarch64" else (1, 2, 4, 8)
+    return [tokens for tokens in widths if tokens <= 2 or 2 * tokens * totals <= target.registers]
+
+
+def default_attention_tiles(target: Target) -> AttentionTiles:
+    # NEON splits each vector of codes in two, and so has fewer registers left for totals.
+    rows, vectors = (4, 4) if target.architecture == "aarch64" else (6, target.registers // 8)
+    return AttentionTiles(rows, vectors, attention_tiles=48 // rows, attention_page=256)
+
+
+def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> MatmulTiles:
+    exact = exact_operands(target, format)
+    narrow = target.narrow_codes_are_faster and (exact.largest or 255) < 64
+    # A bias costs the paired kernel more than a scale for 128 columns costs the requantized one.
+    paired = (
+        hardware.spare_adders
+        and target.lanes == 16
+        and not (exact.biased and format.scheme.coarsest_run > 64)
+    )
+    winograd_steps = 3 if paired and winograd_operands(target, format, 3) else 0
+    requantized = requantized_operands(target, format) is not None and not narrow and not winograd_steps
+    streams = 2 if not exact.integer and target.lanes >= format.rows > 1 else 1
+    # Streaming decodes again for each tile of tokens, which is worth it while decoding is cheap.
+    packed = format.block_bytes < format.rows * format.columns
+    passes = 1 if format.rows == 1 else 2 if packed else 3 if exact.integer else 4
+    streamed = passes * stream_widths(target, format, streams * target.row_tile(format.rows))[-1]
+    tiles = MatmulTiles(
+        requantized=requantized,
+        winograd_steps=winograd_steps,
+        tile_tokens=0,
+        tile_vectors=0,
+        unroll=8 if target.registers == 32 else 4,
+        panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
+        token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
+        panel_from=1 + max(streamed, EXACT_TOKENS * requantized),
+        streams=streams,
+        prefetch_bytes=4096 if memory_streams(format, streams * target.row_tile(format.rows)) < 4 else 3072,
+        keep_layout=False,
+    )
+    return with_register_tile(target, format, tiles)
+
+
+def with_register_tile(target: Target, format: Format, tiles: MatmulTiles) -> MatmulTiles:
+    """The same with the register tile that suits their operand layout."""
+    operands = panel_operands(target, format, tiles)
+    vectors = max(target.row_tile(format.rows) // target.lanes, target.registers // 8)
+    accumulators = target.registers * 3 // 4
+    if operands.integer and target.lanes == 16:
+        vectors, accumulators = 2, 10 if operands.winograd_steps else 12  # a float beside each integer
+    elif target.architecture == "aarch64":
+        if operands.integer and not operands.long and format.rows <= 2 * target.lanes:
+            vectors, accumulators = 2, 12  # a float beside each integer
+    elif operands.integer and (target.narrow_codes_are_faster or target.lanes == 4):
+        accumulators = target.registers // 2  # the byte product needs temporaries
+    return replace(tiles, tile_tokens=accumulators // vectors, tile_vectors=vectors)

@@ -1,0 +1,1 @@
+"""Helpers over TVM's TIR that know no format and no target."""
