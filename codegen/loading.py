@@ -12,7 +12,7 @@ from rowloom.codegen.system import progress
 from rowloom.codegen.workload import threads_kernel, workload_of_model
 from rowloom.runtime.architectures import architecture_of
 from rowloom.runtime.gguf.file import GgufFile
-from rowloom.runtime.model.model import Model
+from rowloom.runtime.model.model import DEFAULT_BATCH, Model
 from rowloom.runtime.native.cores import default_threads
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.nn.hyperparameters import Hyperparameters
@@ -27,6 +27,9 @@ def load_model(
     target: str = "native",
     repack: bool = True,
     context: int | None = None,
+    *,
+    batch: int = DEFAULT_BATCH,
+    prompt_threads: int | None = None,
 ) -> Model:
     """Get the model that `-m` would name, build the kernels for its formats unless cached, and load it."""
     file = GgufFile.open(resolve_model(spec))
@@ -41,14 +44,16 @@ def load_model(
             )
     require_target(find_targets(target)[-1], this_cpu(), "use --target native")
     kernels = Kernels.load(build(target, formats_in(file), threads=threads))
-    threads, prompt_threads = (threads, None) if threads else _tuned_threads(file, kernels)
+    if not threads:
+        threads, tuned_for_prompts = _tuned_threads(file, kernels)
+        prompt_threads = prompt_threads or tuned_for_prompts
 
     slow = repack and sum(tensor.data.size for tensor in file.tensors.values()) > SLOW_LOAD_BYTES
     with (
         progress.bar("Loading the weights", 1) if slow else contextlib.nullcontext(lambda _: None) as advance
     ):
         return Model.load(
-            file, kernels, threads, context, repack, progress=advance, prompt_threads=prompt_threads
+            file, kernels, threads, context, repack, batch, progress=advance, prompt_threads=prompt_threads
         )
 
 

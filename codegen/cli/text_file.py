@@ -1,6 +1,8 @@
 """Read the text files that users give."""
 
+import fcntl
 import sys
+import termios
 from pathlib import Path
 
 from rowloom.runtime.errors import RowloomError
@@ -23,3 +25,11 @@ def read_text(path: Path) -> str:
     if len(text) > MAX_CHARACTERS:
         raise RowloomError(f"{name} is over the limit of {MAX_CHARACTERS} characters; shorten it")
     return text
+
+
+def stdin_has_text() -> bool:
+    """Whether a pipe or a file holds input that nobody has read. It stays there, as for a shell's loop."""
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4)))
+    except OSError:  # such as /dev/null
+        return False

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from rowloom.runtime.errors import printable
+
 T = TypeVar("T")
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -36,7 +38,7 @@ def bar(description: str, total: float | None = None) -> Iterator[Callable[[floa
         refresh_per_second=4,
     )
     with display:
-        task = display.add_task(description, total=total)
+        task = display.add_task(printable(description), total=total)
         yield lambda amount: display.advance(task, amount)
         display.update(task, total=1, completed=1)
 

@@ -6,23 +6,20 @@ from typing import Annotated
 
 from typer import Option
 
-from rowloom.codegen.cli import options
+from rowloom.codegen.cli.model_options import ModelOptions
 from rowloom.codegen.cli.text_file import read_text
 from rowloom.codegen.system.progress import track
 
 
 def perplexity(
     file: Annotated[Path, Option("--file", "-f", help="The text to predict. - is stdin.")],
-    spec: options.ModelOption = None,
+    model_options: ModelOptions,
     reference_spec: Annotated[
         str | None,
         Option("--reference", metavar="MODEL", help="Also compare with this file of the same model."),
     ] = None,
     context: Annotated[int, Option("--ctx-size", "-c", min=3, help="Tokens in a chunk.")] = 512,
     chunks: Annotated[int, Option("--chunks", min=-1, help="Stop after this many. -1 takes all.")] = -1,
-    threads: options.ThreadsOption = None,
-    target: options.TargetOption = "native",
-    no_repack: options.NoRepackOption = False,
 ) -> None:
     """Measure a model's perplexity on a text, by llama-perplexity's method.
 
@@ -31,17 +28,14 @@ def perplexity(
     import numpy as np
 
     from rowloom.codegen.benchmarks import perplexity as method
-    from rowloom.codegen.loading import load_model
 
     text = read_text(file).removesuffix("\n")
     scores, reference = method.Scores(), None
     with ExitStack() as stack:
-        model = stack.enter_context(load_model(spec, threads, target, not no_repack, context))
+        model = stack.enter_context(model_options.load(context))
         pieces = method.split_into_chunks(model, text, chunks if chunks > 0 else None)
         if reference_spec is not None:
-            reference = stack.enter_context(
-                load_model(reference_spec, threads, target, not no_repack, context)
-            )
+            reference = stack.enter_context(model_options.load(context, reference_spec))
             method.check_comparable(model, reference)
         for chunk in track(pieces, f"Evaluating {len(pieces)} chunks of {context} tokens"):
             method.score_chunk(chunk, model, reference, scores)
