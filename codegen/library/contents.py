@@ -96,15 +96,14 @@ class Contents:
         return {"from": tensor_type(source).id, "to": tensor_type(result).id, "run": run}
 
     def _operands(self, operands: OperandLayout, zero: int, longest_run: int) -> dict[str, Any]:
-        facts = {
-            name: getattr(operands, name) for name in ("run", "steps", "weight_extras", "activation_extras")
-        }
-        prepare = self._kernel("matmul.activations", "prepare", operands.activations)
+        most_chunks = longest_run // operands.run if operands.long else 1
         return {
-            **facts,
+            "run": operands.run,
+            "most_chunks": most_chunks,
+            "weight_words": [operands.weight_words(chunks) for chunks in range(most_chunks + 1)],
+            "activation_words": [operands.activation_words(chunks) for chunks in range(most_chunks + 1)],
             "zero": zero,
-            "longest_run": longest_run if operands.long else operands.run,
-            "prepare": prepare,
+            "prepare": self._kernel("matmul.activations", "prepare", operands.activations),
         }
 
     def _format(self, format: Format, tiles: MatmulTiles, most_columns: int) -> dict[str, Any]:
@@ -153,4 +152,5 @@ class Contents:
             "panel_turns": panel.steps // unroll,
             "panel_fetch_lines": panel_fetch_lines(tiles.tile_vectors * target.lanes, unroll),
             "tiles": asdict(tiles),
+            "division": asdict(self.schedule.division),
         }

@@ -10,6 +10,8 @@ import jinja2
 from rowloom.codegen.library.contents import Contents
 from rowloom.runtime.native.abi import ABI_VERSION
 from rowloom.schedules.formats import UNIT
+from rowloom.schedules.tiles.division import WorkDivision
+from rowloom.schedules.tiles.operands import MOST_CHUNKS
 from rowloom.schedules.tiles.settings import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles
 from rowloom.schedules.tiles.space import MOST_STEP_ROWS, MOST_TILE_ROWS, TOKEN_BLOCKS
 
@@ -47,6 +49,8 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         most_block_tokens=max(TOKEN_BLOCKS),
         tile_names=[field.name for field in fields(AttentionTiles)],
         matmul_tile_names=[field.name for field in fields(MatmulTiles)],
+        division_names=[field.name for field in fields(WorkDivision)],
+        most_chunks=MOST_CHUNKS,
         operators=contents[0].operators(),
         prototypes={unit.symbol(name): text for unit in units for name, text in unit.signatures.items()},
         sets=[part.table() for part in contents],

@@ -48,15 +48,15 @@ def panel_views(
     operands: OperandLayout, shape: ColumnSplit, lanes: int, pointer: str, prefix: str = ""
 ) -> dict[str, View]:
     """Each vector of rows lies `panel_stride` words from the last, with one run after another."""
-    chunk, apart = operands.steps * lanes, te.var("panel_stride")
+    chunk, vector_stride = operands.steps * lanes, te.var("panel_stride")
     codes = shape.chunks * chunk
-    run = codes + operands.weight_extras * lanes
+    run = operands.weight_words(shape.chunks) * lanes
     outer = (shape.runs * run, run)
     return {
-        f"{prefix}codes": View(pointer, 0, (*outer, chunk, apart, lanes, 1)),
-        f"{prefix}later_codes": View(pointer, HALF_STEPS * lanes, (*outer, chunk, apart, lanes, 1)),
+        f"{prefix}codes": View(pointer, 0, (*outer, chunk, vector_stride, lanes, 1)),
+        f"{prefix}later_codes": View(pointer, HALF_STEPS * lanes, (*outer, chunk, vector_stride, lanes, 1)),
         **{
-            prefix + n: View(pointer, codes + i * lanes, (*outer, apart, 1))
+            prefix + n: View(pointer, codes + i * lanes, (*outer, vector_stride, 1))
             for i, n in enumerate(operands.extra_names)
         },
     }
@@ -65,7 +65,7 @@ def panel_views(
 def activation_views(operands: OperandLayout, shape: ColumnSplit, tokens: Expr) -> dict[str, View]:
     """A tile of tokens keeps one run after another: every token's words, then every token's extras."""
     words = shape.chunks * tokens * operands.steps
-    run = words + operands.activation_extras * tokens
+    run = operands.activation_words(shape.chunks) * tokens
     outer = (shape.runs * run, run)
     extras = ("activation_scales", "activation_starts", "activation_totals")
     return {

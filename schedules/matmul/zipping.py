@@ -30,8 +30,10 @@ def zipping_codes(body: Any, _: Parameters) -> Any:
 
 def zipped_token(token: Expr, tokens: Expr, block: Expr, chunk: Expr, slot: int) -> View:
     """A token's bytes as [block, chunk, vector, half, byte], where each token has a `slot` in a chunk."""
-    apart = tirx.Select((token | 1) < tokens, slot, PIECE)
-    return View("activations", (token & -2) * slot + (token & 1) * PIECE, (block, chunk, 2 * PIECE, apart, 1))
+    half_stride = tirx.Select((token | 1) < tokens, slot, PIECE)
+    return View(
+        "activations", (token & -2) * slot + (token & 1) * PIECE, (block, chunk, 2 * PIECE, half_stride, 1)
+    )
 
 
 def unzipping_dots(body: Any, tokens: int) -> Any:

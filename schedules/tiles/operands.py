@@ -7,6 +7,7 @@ from rowloom.schedules.formats import UNIT, Format
 from rowloom.schedules.targets import Target
 
 NARROW_BOUNDS = (15, 31, 63)
+MOST_CHUNKS = 256 // UNIT  # runs that may share a scale
 HALF_STEPS = 4  # words in half a unit of bytes
 
 
@@ -56,13 +57,17 @@ class OperandLayout:
         present = {"scales": self.integer, "biases": self.biased, "corrections": self.winograd_steps}
         return [name for name, there in present.items() if there]
 
-    @property
-    def weight_extras(self) -> int:
-        return len(self.extra_names)
+    def weight_words(self, chunks: int) -> int:
+        """Of one row, in a block of `chunks` runs that share a scale."""
+        return chunks * self.steps + len(self.extra_names)
+
+    def activation_words(self, chunks: int) -> int:
+        """The same of one token."""
+        return chunks * self.steps + self.activation_extras
 
     @property
     def activation_limit(self) -> int:
-        """With pairs, an activation and a weight must fit in one byte together."""
+        """With Winograd steps, an activation and a weight must fit in one byte together."""
         return (255 - self.largest) // 2 if self.winograd_steps and self.largest else 127
 
     @property
@@ -79,7 +84,7 @@ class OperandLayout:
         codes = f"u{self.largest}" if self.largest else self.element
         return (
             f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}"
-            + f"_{self.winograd_steps}pairs" * bool(self.winograd_steps)
+            + f"_{self.winograd_steps}winograd" * bool(self.winograd_steps)
             + "_zipped" * self.zipped
         )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from rowloom.schedules.formats import Format
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.division import FEW_TOKENS, WorkDivision
 from rowloom.schedules.tiles.operands import (
     OperandLayout,
     exact_operands,
@@ -15,7 +16,6 @@ from rowloom.schedules.tiles.operands import (
 
 SCHEDULE_VERSION = 1  # raise it when tiles tuned for earlier schedules would mislead
 MOST_TILE_TOKENS = 12
-EXACT_TOKENS = 8  # by default, no weight is requantized for so few
 # Matrices have tiles of their own by their columns: up to so many.
 SHAPE_CLASSES = {"short": 2047, "long": 1 << 30}
 
@@ -64,6 +64,7 @@ class TileSettings:
     hardware: Hardware = Hardware()
     attention: AttentionTiles | None = None
     matmul: Mapping[tuple[str, str], MatmulTiles] = field(default_factory=dict)  # by format and shape class
+    division: WorkDivision = field(default_factory=WorkDivision)
 
     def attention_tiles(self, target: Target) -> AttentionTiles:
         return self.attention or default_attention_tiles(target)
@@ -128,7 +129,7 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         unroll=8 if target.registers == 32 else 4,
         panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
-        panel_from=1 + max(streamed, EXACT_TOKENS * requantized),
+        panel_from=1 + max(streamed, FEW_TOKENS),
         streams=streams,
         prefetch_bytes=4096 if memory_streams(format, streams * target.row_tile(format.rows)) < 4 else 3072,
         keep_layout=False,

@@ -1,0 +1,24 @@
+"""The thresholds by which the glue cuts a product into items of work for threads."""
+
+from dataclasses import dataclass
+
+FEW_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class WorkDivision:
+    """C reads these as a format's `division`. No tuning record holds them."""
+
+    # Up to so many tokens stream, and more take a panel. On either side, a token's result has the same bits
+    # whatever the other tokens are, which checking guessed tokens and batching prompts rely on.
+    few_tokens: int = FEW_TOKENS
+    # Up to here, quantising the tokens on every thread costs less than a parallel-for of its own.
+    private_tokens: int = 2
+    # From so many tokens on, a thread quantises whole tiles of them, and shares no cache line.
+    whole_tiles_from: int = 25
+    step_rows: int = 64  # rows in an item: those that `panel_columns` is meant for
+    item_bytes: int = 32768  # streamed weights that make taking an item worth its cost
+    items_per_thread: int = 8  # enough to even out the threads
+    fewest_block_tokens: int = 96  # enough to pay for decoding a panel once more
+    # Columns for each token, from which sorting the sums of several streams costs little beside a row.
+    parted_columns: int = 256
