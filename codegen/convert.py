@@ -6,8 +6,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from rowloom.codegen.files.metadata import Metadata
-from rowloom.codegen.files.plan import Step, why_untouched
+from rowloom.codegen.files.choices import TypeChoice
+from rowloom.codegen.files.metadata import Metadata, type_metadata
+from rowloom.codegen.files.retyping import quantized_tensors
+from rowloom.codegen.files.roles import why_untouched
 from rowloom.codegen.files.stream import Bytes, TensorStream
 from rowloom.codegen.files.writer import write_gguf
 from rowloom.codegen.huggingface.checkpoint import Checkpoint
@@ -15,7 +17,7 @@ from rowloom.codegen.huggingface.network import Network
 from rowloom.codegen.huggingface.settings import Settings
 from rowloom.codegen.huggingface.vocabulary import convert_vocabulary
 from rowloom.codegen.huggingface.weights import read_weights
-from rowloom.codegen.quantize import Recipe, quantized_tensors, type_metadata
+from rowloom.codegen.quantize import Recipe
 from rowloom.codegen.system.atomic import check_output
 from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 
@@ -27,7 +29,7 @@ def convert(
     *,
     force: bool = False,
     threads: int | None = None,
-) -> list[Step]:
+) -> list[TypeChoice]:
     """Write `out` from a folder or a Hugging Face repository, and return what became of each tensor.
 
     `type` is any that `quantize` takes. By default the weights keep their precision.
@@ -40,11 +42,16 @@ def convert(
     network = Network(config)
     described = network.metadata() | convert_vocabulary(folder, config, network.vocabulary_size)
     tensors = [
-        _widened(t) if why_untouched(t) else t for t in network.tensors(read_weights(checkpoint.weights()))
+        _widened(t) if why_untouched(t, network.family.architecture) else t
+        for t in network.tensors(read_weights(checkpoint.weights()))
     ]
     check_output(Path(out), force, folder.iterdir())
 
-    steps = recipe.plan(tensors) if recipe else [Step(tensor, tensor.type) for tensor in tensors]
+    choices = (
+        recipe.choose(tensors, network.family.architecture)
+        if recipe
+        else [TypeChoice(tensor, tensor.type) for tensor in tensors]
+    )
     kind = recipe.kind if recipe else max(tensors, key=lambda tensor: tensor.size).type
     metadata: Metadata = {
         "general.architecture": network.family.architecture,
@@ -52,9 +59,9 @@ def convert(
         "general.name": checkpoint.name,
     }
     write_gguf(
-        Path(out), metadata | type_metadata(kind) | described, quantized_tensors(steps, {}), force, threads
+        Path(out), metadata | type_metadata(kind) | described, quantized_tensors(choices, {}), force, threads
     )
-    return steps
+    return choices
 
 
 def _widened(tensor: TensorStream) -> TensorStream:

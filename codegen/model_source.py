@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from rowloom.codegen.huggingface.names import ON_HUB
 from rowloom.codegen.system.home import cache_dir
+from rowloom.codegen.system.paths import user_path
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import tensor_type
 
@@ -23,7 +24,7 @@ def resolve_model(spec: str | os.PathLike[str] | None) -> Path:
     name = DEFAULT_REPOSITORY if spec is None else os.fspath(spec)
     remote = ON_HUB.fullmatch(name)
     if spec is not None and (not remote or not isinstance(spec, str) or _looks_local(name, remote)):
-        return _local_file(Path(name).expanduser())
+        return _local_file(user_path(name))
     assert remote
 
     record = cache_dir() / "models" / f"{quote(name, safe='')}.json"

@@ -1,25 +1,119 @@
-"""Quantise the weights of a GGUF file."""
+"""Quantise the weights of a GGUF file, and choose the type of each tensor."""
 
 import os
+import re
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-import numpy as np
-
+from rowloom.codegen.files.choices import TypeChoice
 from rowloom.codegen.files.imatrix import Floats, ImportanceMatrix
-from rowloom.codegen.files.metadata import FILE_TYPE, Metadata, stored_metadata
-from rowloom.codegen.files.plan import Step
-from rowloom.codegen.files.quantizers import Quantizers, checked
-from rowloom.codegen.files.recipe import Recipe, base_type
-from rowloom.codegen.files.relayout import dequantized, kernels_for, repacked
+from rowloom.codegen.files.metadata import ARCHITECTURE, stored_metadata, type_metadata
+from rowloom.codegen.files.patterns import name_pattern
+from rowloom.codegen.files.relayout import base_type
+from rowloom.codegen.files.retyping import quantized_tensors
+from rowloom.codegen.files.roles import holds_experts, why_not_interleaved, why_untouched
 from rowloom.codegen.files.stream import FLOATS, TensorStream
 from rowloom.codegen.files.writer import write_gguf
 from rowloom.codegen.system.atomic import check_output
+from rowloom.codegen.system.paths import user_path
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
-from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, TensorType
+from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, TYPES_BY_NAME, TensorType
+from rowloom.schedules.formats import FORMATS
 
-__all__ = ["Recipe", "quantize", "quantized_tensors", "type_metadata"]
+_BASE_TYPES = ("BF16", "Q8_0", "Q6_0", "Q5_0", "Q4_0", "IQ4_NL", "MXFP4")
+MODEL_TYPES = (
+    *(name for base in _BASE_TYPES for name in (base, INTERLEAVED_FORM[base].name)),
+    *("Q8_K_R8", "Q8_K_R16", "F16", "F32"),
+)
+TENSOR_TYPES = (*MODEL_TYPES, "Q6_K", "Q6_K_R4")
+Q8_0, Q6_K, MXFP4 = TYPES_BY_NAME["Q8_0"], TYPES_BY_NAME["Q6_K"], TYPES_BY_NAME["MXFP4"]
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+MANY_EXPERTS = 4  # beside so many experts, 8-bit keys and values cost almost nothing
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """llama-quantize's choices. Of `tensor_types`, each "PATTERN=TYPE", the first that matches counts."""
+
+    type: str
+    output_tensor_type: str | None = None
+    token_embedding_type: str | None = None
+    tensor_types: Sequence[str] = ()
+    pure: bool = False
+    leave_output_tensor: bool = False
+    allow_requantize: bool = False
+
+    def __post_init__(self) -> None:
+        _writable(self.type, MODEL_TYPES)
+        self._rules(tied=False)
+
+    @property
+    def kind(self) -> TensorType:
+        return _writable(self.type)
+
+    def choose(self, tensors: Sequence[TensorStream], architecture: str) -> list[TypeChoice]:
+        """The type of each of a model's tensors."""
+        tied = all(tensor.name != OUTPUT for tensor in tensors)
+        rules = self._rules(tied)
+        experts = max((tensor.matrices for tensor in tensors if holds_experts(tensor)), default=1)
+        for pattern, _ in rules[len(rules) - len(self.tensor_types) :]:
+            if not any(pattern.search(tensor.name) for tensor in tensors):
+                raise RowloomError(f"no tensor's name matches {pattern.pattern!r}; --dry-run lists the names")
+
+        def choose_one(tensor: TensorStream) -> TypeChoice:
+            if reason := why_untouched(tensor, architecture):
+                return TypeChoice(tensor, tensor.type, reason)
+            if self.leave_output_tensor and tensor.name == OUTPUT:
+                return TypeChoice(tensor, tensor.type, "left as asked")
+            if asked := next((kind for pattern, kind in rules if pattern.search(tensor.name)), None):
+                return _fitted(TypeChoice(tensor, asked, "as asked"))
+            if architecture == "gpt-oss" and base_type(tensor.type) == MXFP4 and not self.allow_requantize:
+                # Its experts were published in MXFP4, so even its "BF16" files hold them that way.
+                return _fitted(TypeChoice(tensor, _laid_out_like(self.kind, MXFP4), "published in MXFP4"))
+            return _fitted(self._usual(tensor, tensor.name == (EMBEDDING if tied else OUTPUT), experts))
+
+        return [self._allowed(choose_one(tensor)) for tensor in tensors]
+
+    def _rules(self, tied: bool) -> list[tuple[re.Pattern[str], TensorType]]:
+        named = [
+            (EMBEDDING, self.token_embedding_type),
+            (f"per_layer_{EMBEDDING}", self.token_embedding_type),
+            (EMBEDDING if tied else OUTPUT, self.output_tensor_type),
+        ]
+        rules = [(re.compile(f"^{re.escape(name)}$"), _writable(kind)) for name, kind in named if kind]
+        for rule in self.tensor_types:
+            pattern, _, kind = rule.rpartition("=")
+            if not pattern:
+                raise RowloomError(
+                    f"{rule!r} names no type for tensors; write PATTERN=TYPE, as in attn_v=Q8_0"
+                )
+            rules.append((name_pattern(pattern), _writable(kind)))
+        return rules
+
+    def _usual(self, tensor: TensorStream, is_output: bool, experts: int) -> TypeChoice:
+        kind = self.kind
+        if self.pure or kind.block_bytes >= kind.block_columns:
+            return TypeChoice(tensor, kind)
+        if is_output:
+            return TypeChoice(tensor, _laid_out_like(kind, Q6_K), "the output needs more bits")
+        if experts >= MANY_EXPERTS and tensor.name.endswith(("attn_k.weight", "attn_v.weight")):
+            return TypeChoice(tensor, _laid_out_like(kind, Q8_0), "small beside the experts")
+        return TypeChoice(tensor, kind)
+
+    def _allowed(self, choice: TypeChoice) -> TypeChoice:
+        source = base_type(choice.tensor.type)
+        if choice.changes and choice.tensor.type.name not in FORMATS:
+            raise RowloomError(
+                f"{choice.tensor.name} is {choice.tensor.type.name}, which rowloom cannot decode; "
+                "start from the F32, F16 or BF16 model"
+            )
+        if source.name in FLOATS or source == base_type(choice.type) or self.allow_requantize:
+            return choice
+        raise RowloomError(
+            f"{choice.tensor.name} is already {choice.tensor.type.name}, and rounding it again loses more; "
+            "start from the F32, F16 or BF16 model, or pass --allow-requantize"
+        )
 
 
 def quantize(
@@ -31,63 +125,61 @@ def quantize(
     dry_run: bool = False,
     force: bool = False,
     threads: int | None = None,
-) -> list[Step]:
+) -> list[TypeChoice]:
     """Write `out` and return what became of each tensor. `recipe` may be just the name of a type."""
+    source, out = user_path(source), user_path(out)
     recipe = Recipe(recipe) if isinstance(recipe, str) else recipe
-    matrix = ImportanceMatrix.read(Path(imatrix)) if imatrix else None
+    matrix = ImportanceMatrix.read(user_path(imatrix)) if imatrix else None
     with GgufFile.open(source) as file:
-        steps = recipe.plan([TensorStream.of_stored(tensor) for tensor in file.tensors.values()])
-        if not steps:
+        tensors = [TensorStream.of_stored(tensor) for tensor in file.tensors.values()]
+        choices = recipe.choose(tensors, file.text(ARCHITECTURE, ""))
+        if not choices:
             raise RowloomError(f"{source} has no tensors; give a model's file")
-        importance = _importance(steps, matrix) if matrix else {}
+        importance = _importance(choices, matrix) if matrix else {}
         if matrix:
-            steps = [_with_importance_remark(step, importance) for step in steps]
+            choices = [_with_importance_remark(choice, importance) for choice in choices]
         if dry_run:
-            return steps
-        check_output(Path(out), force, [*file.paths, matrix.path] if matrix else file.paths)
+            return choices
+        check_output(out, force, [*file.paths, matrix.path] if matrix else file.paths)
         metadata = stored_metadata(file) | type_metadata(recipe.kind)
         if matrix:
             metadata = {
                 key: value for key, value in metadata.items() if not key.startswith("quantize.imatrix.")
             }
             metadata |= matrix.metadata()
-        write_gguf(Path(out), metadata, quantized_tensors(steps, importance), force, threads)
-    return steps
+        write_gguf(out, metadata, quantized_tensors(choices, importance), force, threads)
+    return choices
 
 
-def type_metadata(kind: TensorType) -> Metadata:
-    # Q8_K_R16 has no file type of its own.
-    label = kind.file_type if kind.file_type is not None else TYPES_BY_NAME["Q8_K_R8"].file_type
-    return {FILE_TYPE: np.uint32(label or 0), "general.quantization_version": np.uint32(2)}
-
-
-def quantized_tensors(steps: Sequence[Step], importance: dict[str, Floats]) -> list[TensorStream]:
-    """Build the kernels that the steps need, and return the streams that carry them out."""
-    tensors = {step.tensor.name: step.tensor if step.changes else checked(step.tensor) for step in steps}
-    if packed := [step for step in steps if step.changes and step.tensor.type.name not in FLOATS]:
-        kernels = kernels_for(step.tensor.type for step in packed)
-        for step in packed:
-            tensors[step.tensor.name] = (
-                repacked(step.tensor, step.type, kernels)
-                if _is_lossless(step)
-                else dequantized(step.tensor, kernels)
-            )
-    rounded = {step.tensor.name: step.type for step in steps if tensors[step.tensor.name].type != step.type}
-    if rounded:
-        quantizers = Quantizers(
-            (tensors[name].type.name, kind.name, name in importance) for name, kind in rounded.items()
+def _writable(name: str, choices: Sequence[str] = TENSOR_TYPES) -> TensorType:
+    if name.upper() not in choices:
+        raise RowloomError(
+            f"cannot quantize to {name}; choose one of {', '.join(choices)}, "
+            "or quantize with llama.cpp's llama-quantize and then run `codegen repack`"
         )
-        for name, kind in rounded.items():
-            tensors[name] = quantizers.quantized(tensors[name], kind, importance.get(name))
-    return list(tensors.values())
+    return TYPES_BY_NAME[name.upper()]
 
 
-def _is_lossless(step: Step) -> bool:
-    return base_type(step.tensor.type) == base_type(step.type)
+def _laid_out_like(model: TensorType, base: TensorType) -> TensorType:
+    return INTERLEAVED_FORM[base.name] if model.interleave > 1 else base
 
 
-def _importance(steps: Sequence[Step], matrix: ImportanceMatrix) -> dict[str, Floats]:
-    found = {step.tensor.name: matrix.importance(step.tensor) for step in steps}
+def _fitted(choice: TypeChoice) -> TypeChoice:
+    """Fall back to the nearest type that the tensor's shape and use allow."""
+    tensor, kind = choice.tensor, choice.type
+    columns = base_type(kind).block_columns
+    if tensor.cols % columns:
+        reason = f"columns are no multiple of {columns}"
+        if columns > Q8_0.block_columns:
+            return _fitted(TypeChoice(tensor, _laid_out_like(kind, Q8_0), reason))
+        return TypeChoice(tensor, tensor.type, reason)
+    if kind.interleave > 1 and (reason := why_not_interleaved(tensor, kind)):
+        return TypeChoice(tensor, base_type(kind) if kind.base else Q8_0, reason)
+    return choice
+
+
+def _importance(choices: Sequence[TypeChoice], matrix: ImportanceMatrix) -> dict[str, Floats]:
+    found = {choice.tensor.name: matrix.importance(choice.tensor) for choice in choices}
     if all(values is None for values in found.values()):
         raise RowloomError(
             f"{matrix.path} names none of the model's tensors; use an importance matrix of this model"
@@ -95,9 +187,7 @@ def _importance(steps: Sequence[Step], matrix: ImportanceMatrix) -> dict[str, Fl
     return {name: values for name, values in found.items() if values is not None}
 
 
-def _with_importance_remark(step: Step, importance: dict[str, Floats]) -> Step:
-    if not step.changes or step.tensor.name in importance:
-        return step
-    return Step(
-        step.tensor, step.type, "; ".join(filter(None, [step.remark, "not in the importance matrix"]))
-    )
+def _with_importance_remark(choice: TypeChoice, importance: dict[str, Floats]) -> TypeChoice:
+    if not choice.changes or choice.tensor.name in importance:
+        return choice
+    return replace(choice, remark="; ".join(filter(None, [choice.remark, "not in the importance matrix"])))

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rowloom.codegen.files.plan import READ_BY_ROW
+from rowloom.codegen.files.roles import READ_BY_ROW
 from rowloom.codegen.library.records.record import THREADS, Task
 from rowloom.runtime.gguf.file import GgufFile, StoredTensor
 from rowloom.runtime.gguf.tensor_types import FASTER_FORM, tensor_type

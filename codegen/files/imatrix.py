@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.codegen.files.metadata import Metadata
-from rowloom.codegen.files.plan import READ_BY_ROW
+from rowloom.codegen.files.roles import READ_BY_ROW
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile

@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.gguf.header import ARRAY, SCALAR_CODES, STRING
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, TensorType
 
 Value = str | list[str] | np.generic | NDArray[Any]
 Metadata = dict[str, Value]
 
+ARCHITECTURE = "general.architecture"
 FILE_TYPE = "general.file_type"
 NUMBER_IDS = {np.dtype(code): type_id for type_id, code in SCALAR_CODES.items()}
 
@@ -24,6 +26,12 @@ def stored_metadata(file: GgufFile) -> Metadata:
 
     keys = (key for key in file.metadata if not key.startswith("split."))
     return {key: typed(file.metadata[key], file.metadata_types[key][-1]) for key in keys}
+
+
+def type_metadata(kind: TensorType) -> Metadata:
+    # Q8_K_R16 has no file type of its own.
+    label = kind.file_type if kind.file_type is not None else TYPES_BY_NAME["Q8_K_R8"].file_type
+    return {FILE_TYPE: np.uint32(label or 0), "general.quantization_version": np.uint32(2)}
 
 
 def encode_strings(*texts: str) -> bytes:

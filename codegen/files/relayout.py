@@ -13,13 +13,17 @@ from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, TensorType
 from rowloom.runtime.native.kernels import Kernels
 
 
+def base_type(kind: TensorType) -> TensorType:
+    return TYPES_BY_NAME[kind.base] if kind.base else kind
+
+
 def kernels_for(kinds: Iterable[TensorType]) -> Kernels:
-    """A library for these types, in both of their layouts."""
-    return Kernels.load(build("native", {kind.base or kind.name for kind in kinds}))
+    """A library for these types and their base types."""
+    return Kernels.load(build("native", {each.name for kind in kinds for each in (kind, base_type(kind))}))
 
 
 def repacked(tensor: TensorStream, kind: TensorType, kernels: Kernels) -> TensorStream:
-    """Each piece is repacked back again, and must then have the checksum that it came with."""
+    """Each chunk is repacked back again, and must then have the checksum that it came with."""
 
     def repack(data: Bytes, rows: range) -> Bytes:
         checksum = xxh3_128(data.data).digest()

@@ -16,12 +16,12 @@ from rowloom.schedules.quantizers import TILE_ROWS
 Bytes = NDArray[np.uint8]
 
 FLOATS = ("F32", "F16", "BF16")
-PIECE_WEIGHTS = 1 << 20  # small enough to stay in cache from one step to the next
+CHUNK_WEIGHTS = 1 << 20  # small enough to stay in cache from one step to the next
 
 
 @dataclass(frozen=True)
 class TensorStream:
-    """`read(rows)` lends the bytes of one of `pieces()`, and may be called from several threads."""
+    """`read(rows)` lends the bytes of one of `chunks()`, and may be called from several threads."""
 
     name: str
     type: TensorType
@@ -65,9 +65,9 @@ class TensorStream:
     def size(self) -> int:
         return self.row_bytes * self.matrix_rows * self.matrices
 
-    def pieces(self) -> Iterator[range]:
+    def chunks(self) -> Iterator[range]:
         """Ranges of rows, counted through all matrices, that cut no group of rows and span no two experts."""
-        step = TILE_ROWS * max(1, PIECE_WEIGHTS // (TILE_ROWS * self.cols))
+        step = TILE_ROWS * max(1, CHUNK_WEIGHTS // (TILE_ROWS * self.cols))
         for matrix in range(self.matrices):
             first, end = matrix * self.matrix_rows, (matrix + 1) * self.matrix_rows
             for start in range(first, end, step):

@@ -15,10 +15,11 @@ from rowloom.codegen.files.metadata import Metadata, encode_strings, encode_valu
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.codegen.system.atomic import whole_file
 from rowloom.codegen.system.progress import bar
+from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import DEFAULT_ALIGNMENT
 from rowloom.runtime.native.cores import thread_count
 
-Job = TypeVar("Job")
+T = TypeVar("T")
 
 
 def write_gguf(
@@ -28,7 +29,7 @@ def write_gguf(
     force: bool = False,
     threads: int | None = None,
 ) -> None:
-    """Write `path` whole or not at all. Each thread makes and writes one piece at a time."""
+    """Write `path` whole or not at all. Each thread makes and writes one chunk at a time."""
     alignment = int(np.asarray(metadata.get("general.alignment", DEFAULT_ALIGNMENT)))
 
     def padded(size: int) -> int:
@@ -38,8 +39,8 @@ def write_gguf(
     header = _header(metadata, tensors, offsets)
     data_start = padded(len(header))
 
-    def write_piece(piece: tuple[TensorStream, int, range]) -> None:
-        tensor, offset, rows = piece
+    def write_chunk(chunk: tuple[TensorStream, int, range]) -> None:
+        tensor, offset, rows = chunk
         with tensor.read(rows) as data:
             assert data.nbytes == len(rows) * tensor.row_bytes
             _write_at(descriptor, data.data, data_start + offset + rows.start * tensor.row_bytes)
@@ -52,8 +53,8 @@ def write_gguf(
         _write_at(descriptor, memoryview(header), 0)
         placed = zip(tensors, offsets, strict=True)
         _share_out(
-            write_piece,
-            ((t, offset, rows) for t, offset in placed for rows in t.pieces()),
+            write_chunk,
+            ((t, offset, rows) for t, offset in placed for rows in t.chunks()),
             thread_count(threads),
         )
 
@@ -76,7 +77,7 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
-def _share_out(run: Callable[[Job], None], jobs: Iterable[Job], threads: int) -> None:
+def _share_out(run: Callable[[T], None], jobs: Iterable[T], threads: int) -> None:
     """Run the jobs on `threads` threads. An error or Ctrl-C stops them all before it is passed on."""
     remaining, taking, stopped = iter(jobs), threading.Lock(), threading.Event()
 
@@ -91,6 +92,8 @@ def _share_out(run: Callable[[Job], None], jobs: Iterable[Job], threads: int) ->
     with ThreadPoolExecutor(threads) as pool:
         try:
             finished, _ = wait([pool.submit(work) for _ in range(threads)], return_when=FIRST_EXCEPTION)
+        except RuntimeError as error:
+            raise RowloomError(f"cannot start {threads} threads; ask for fewer with -t") from error
         finally:
             stopped.set()
     for worker in finished:

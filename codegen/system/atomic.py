@@ -1,5 +1,6 @@
 """Output files that appear whole or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rowloom.codegen.system.signals import FATAL_SIGNALS, exit_on_signals
 from rowloom.runtime.errors import RowloomError
 
 
@@ -34,23 +36,38 @@ def whole_file(path: Path, size: int, force: bool) -> Iterator[int]:
             "make room or choose another output"
         )
     partial = path.with_name(f"{path.name[:48]}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb", buffering=0) as file:
-            file.truncate(size)
-            yield file.fileno()
+    with exit_on_signals(FATAL_SIGNALS):
+        try:
+            with partial.open("xb", buffering=0) as file:
+                file.truncate(size)
+                yield file.fileno()
+                os.fsync(file.fileno())  # or a power cut could keep the new name and lose the bytes
             check_output(path, force)
-            if path.exists():
-                os.fsync(file.fileno())  # so that a power cut cannot take the old file and the new one
-        partial.replace(path)
-    except OSError as error:
-        if error.filename not in (None, str(partial)):
-            raise
-        raise RowloomError(f"cannot write {path}: {error.strerror}; nothing was changed") from error
-    finally:
-        partial.unlink(missing_ok=True)
+            partial.replace(path)
+        except OSError as error:
+            if error.filename not in (None, str(partial)):
+                raise
+            raise RowloomError(f"cannot write {path}: {error.strerror}; nothing was changed") from error
+        finally:
+            partial.unlink(missing_ok=True)
+    _sync_folder(path.parent)
 
 
 def write_whole(path: Path, data: bytes) -> None:
     """Write or replace a small file."""
     with whole_file(path, len(data), force=True) as descriptor, open(descriptor, "wb", closefd=False) as file:
         file.write(data)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Put a rename on the disk."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # A folder may be writable and not readable, and some network file systems cannot sync one.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise OSError(error.errno, error.strerror, str(folder)) from error

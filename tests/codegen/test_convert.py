@@ -49,7 +49,7 @@ def edit(path, **changes):
 )
 def test_llama_cpp_computes_what_the_checkpoint_means(tmp_path, monkeypatch, family, settings):
     program = outside("LLAMA_CPP_BIN", "llama-perplexity")
-    monkeypatch.setattr(stream, "PIECE_WEIGHTS", 1)
+    monkeypatch.setattr(stream, "CHUNK_WEIGHTS", 1)
     config, weights = make_model(family, **settings)
     file = converted(save_model(tmp_path / "model", config, weights, shards=3))
     (tmp_path / "text").write_text(TEXT)
@@ -67,7 +67,7 @@ def test_llama_cpp_computes_what_the_checkpoint_means(tmp_path, monkeypatch, fam
 
 
 def test_pairs_rotated_rows_when_pieces_cut_heads(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "PIECE_WEIGHTS", 1)
+    monkeypatch.setattr(stream, "CHUNK_WEIGHTS", 1)
     config, weights = make_model(head_dim=24)
     file = converted(save_model(tmp_path / "model", config, weights))
     order = [24 * head + i + 12 * half for head in range(4) for i in range(12) for half in range(2)]

@@ -71,7 +71,10 @@ def test_a_nan_leaves_the_old_output(tmp_path, name):
 
 def test_neither_a_dry_run_nor_force_touches_the_input(tmp_path, source):
     before = source.read_bytes()
-    assert [step.size for step in quantize(source, tmp_path / "out", "Q4_0", dry_run=True)] == [128 * 18, 256]
+    assert [choice.size for choice in quantize(source, tmp_path / "out", "Q4_0", dry_run=True)] == [
+        128 * 18,
+        256,
+    ]
     with pytest.raises(RowloomError, match="also the input"):
         quantize(source, source, "Q4_0", force=True)
     assert list(tmp_path.iterdir()) == [source] and source.read_bytes() == before
@@ -98,3 +101,28 @@ def test_ik_runs_what_we_write_and_repacks_as_we_do(tmp_path, monkeypatch, famil
 
     text.write_text(" ".join(map(str, range(0, 9000, 37))))
     assert perplexity(ours) == pytest.approx(perplexity(floats), rel=0.1)
+
+
+def test_copies_what_it_need_not_decode(tmp_path):
+    data = np.random.default_rng(0).bytes(64 * 8 * 4)
+    tensors = {
+        "blk.0.table.weight": (26, (64, 8), data),
+        "blk.0.ffn_gate_inp.weight": (28, (32, 8), data),
+        "blk.0.attn_q.scale": (40, (64, 8), data[: 8 * 36]),
+    }
+    quantize(write_gguf(tmp_path / "in", {}, tensors | {NAME: EXPERTS}), tmp_path / "out", "Q4_0")
+    written = GgufFile.open(tmp_path / "out").tensors
+    assert {n: (written[n].type.id, written[n].shape, written[n].data.tobytes()) for n in tensors} == tensors
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_names_a_matrix_that_it_cannot_decode(tmp_path, allowed):
+    source = write_gguf(tmp_path / "in", {}, {NAME: (28, (32, 8), bytes(32 * 8 * 8))})
+    with pytest.raises(RowloomError, match=f"{NAME} is F64, which rowloom cannot decode"):
+        quantize(source, tmp_path / "out", Recipe("Q4_0", allow_requantize=allowed))
+
+
+def test_expands_a_home_folder(tmp_path, source, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    quantize("~/in.gguf", "~/out.gguf", "Q4_0")
+    assert GgufFile.open(tmp_path / "out.gguf").tensors[NAME].type.name == "Q4_0"

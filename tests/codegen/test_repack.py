@@ -56,7 +56,7 @@ def test_gives_the_bytes_of_ik_in_both_directions(tmp_path, vectors):
 
 @pytest.mark.parametrize("alignment, file_type", [(32, 15), (128, 14)])
 def test_undoes_to_the_same_file(tmp_path, monkeypatch, alignment, file_type):
-    monkeypatch.setattr(stream, "PIECE_WEIGHTS", 1)
+    monkeypatch.setattr(stream, "CHUNK_WEIGHTS", 1)
     metadata = {"general.file_type": file_type, "general.alignment": alignment}
     source, out = write_gguf(tmp_path / "in.gguf", metadata, TENSORS), tmp_path / "out.gguf"
     repack(source, out, threads=3)

@@ -23,6 +23,6 @@ def convert(
 ) -> None:
     """Make a GGUF file from a Hugging Face model."""
     from rowloom.codegen.convert import convert
-    from rowloom.codegen.files.plan import report
+    from rowloom.codegen.files.choices import report
 
     print(report(convert(source, out, type, force=force, threads=threads)))

@@ -33,12 +33,13 @@ def quantize(
     threads: ThreadsOption = None,
 ) -> None:
     """Quantise an F32, F16 or BF16 GGUF file."""
-    from rowloom.codegen.files.plan import report, split_list
+    from rowloom.codegen.files.choices import report
+    from rowloom.codegen.files.patterns import split_list
     from rowloom.codegen.quantize import Recipe, quantize
 
     rules = split_list(tensor_type or [])
     recipe = Recipe(
         type, output_tensor_type, token_embedding_type, rules, pure, leave_output_tensor, allow_requantize
     )
-    steps = quantize(source, out, recipe, imatrix=imatrix, dry_run=dry_run, force=force, threads=threads)
-    print(report(steps, dry_run))
+    choices = quantize(source, out, recipe, imatrix=imatrix, dry_run=dry_run, force=force, threads=threads)
+    print(report(choices, dry_run))

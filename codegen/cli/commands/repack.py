@@ -23,10 +23,11 @@ def repack(
     threads: ThreadsOption = None,
 ) -> None:
     """Rewrite a GGUF file in the row-interleaved types, without loss."""
-    from rowloom.codegen.files.plan import report, split_list
+    from rowloom.codegen.files.choices import report
+    from rowloom.codegen.files.patterns import split_list
     from rowloom.codegen.repack import repack
 
-    steps = repack(
+    choices = repack(
         source,
         out,
         patterns=split_list(pattern or []),
@@ -35,6 +36,6 @@ def repack(
         force=force,
         threads=threads,
     )
-    print(report(steps, dry_run))
-    if undo and (unknown := sorted({step.type.name for step in steps if not step.type.mainline})):
+    print(report(choices, dry_run))
+    if undo and (unknown := sorted({choice.type.name for choice in choices if not choice.type.mainline})):
         note(f"mainline llama.cpp cannot read {out}, as it lacks {', '.join(unknown)}; ik_llama.cpp can")

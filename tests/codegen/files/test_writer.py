@@ -23,7 +23,7 @@ ONES = TensorStream.of_floats("ones", np.ones((1024, 64)))
 @pytest.fixture
 def old(tmp_path, monkeypatch):
     """An output that exists, and that the test must leave as it is, alone in its folder."""
-    monkeypatch.setattr(stream, "PIECE_WEIGHTS", 1)
+    monkeypatch.setattr(stream, "CHUNK_WEIGHTS", 1)
     path = tmp_path / "out.gguf"
     path.write_text("precious")
     yield path
@@ -32,7 +32,7 @@ def old(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("alignment", [8, 32, 128, 4096])
 def test_copies_a_file_byte_for_byte(tmp_path, monkeypatch, alignment):
-    monkeypatch.setattr(stream, "PIECE_WEIGHTS", 1)
+    monkeypatch.setattr(stream, "CHUNK_WEIGHTS", 1)
     rng = np.random.default_rng(0)
     metadata = {"general.alignment": alignment, "text": "ü", "bytes": [b"\xff", b""], "none": []}
     for name in tiny_gguf.TYPE_IDS:

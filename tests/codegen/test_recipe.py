@@ -1,19 +1,19 @@
 import pytest
 
-from rowloom.codegen.files.plan import split_list
-from rowloom.codegen.files.recipe import Recipe
+from rowloom.codegen.files.patterns import split_list
 from rowloom.codegen.files.stream import TensorStream
+from rowloom.codegen.quantize import Recipe
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import tensor_type
 
 MODEL = {"token_embd": (256, 64), "blk.0.attn_v": (256, 64), "blk.0.ffn_up": (256, 64), "output": (256, 64)}
 
 
-def types(recipe, shapes=MODEL, source="BF16"):
+def types(recipe, shapes=MODEL, source="BF16", architecture="llama"):
     tensors = [
         TensorStream(f"{name}.weight", tensor_type(source), shape, None) for name, shape in shapes.items()
     ]
-    return " ".join(step.type.name for step in recipe.plan(tensors))
+    return " ".join(choice.type.name for choice in recipe.choose(tensors, architecture))
 
 
 @pytest.mark.parametrize(
@@ -75,3 +75,19 @@ def test_refuses(settings, cause):
 
 def test_a_comma_within_a_repetition_separates_nothing():
     assert split_list([r"blk\.\d{1,2},attn", "ffn"]) == [r"blk\.\d{1,2}", "attn", "ffn"]
+
+
+def test_only_experts_count_as_experts():
+    assert types(Recipe("Q4_0"), {"blk.0.attn_k_b": (256, 16, 8), "blk.0.attn_k": (256, 64)}) == "Q4_0 Q4_0"
+
+
+def test_the_embedding_type_covers_embeddings_for_each_layer():
+    shapes = {"per_layer_token_embd": (256, 64), "output": (256, 64)}
+    assert types(Recipe("Q4_0", token_embedding_type="Q8_0"), shapes) == "Q8_0 Q6_K"
+
+
+def test_the_experts_of_gpt_oss_stay_in_mxfp4_unless_asked():
+    experts = {"blk.0.ffn_up_exps": (256, 16, 8)}
+    assert types(Recipe("Q8_0"), experts, "MXFP4", "gpt-oss") == "MXFP4"
+    assert types(Recipe("Q8_0_R8"), experts, "MXFP4", "gpt-oss") == "MXFP4_R8"
+    assert types(Recipe("Q8_0", allow_requantize=True), experts, "MXFP4", "gpt-oss") == "Q8_0"
