@@ -11,7 +11,7 @@ from rowloom.runtime.errors import RowloomError
 class Adapter:
     host: str
     library: str  # without "lib" and the suffix
-    sources: tuple[str, ...]  # in templates/adapters
+    templates: tuple[str, ...]  # the folders that hold its sources
     exports: tuple[str, ...]
 
 
@@ -19,13 +19,13 @@ ADAPTERS = (
     Adapter(
         "llama.cpp",
         "rowloom-llama",
-        ("host.c", "llama_join.c", "llama_weights.c", "llama_products.c"),
+        ("adapters", "adapters/llama", "adapters/llama/operations"),
         ("ggml_backend_init", "_Z39ggml_backend_cpu_get_extra_buffer_typesv"),
     ),
     Adapter(
         "ik_llama.cpp",
         "rowloom-ik",
-        ("host.c", "ik_graphs.c", "ik_products.c"),
+        ("adapters", "adapters/ik"),
         ("ggml_graph_compute", "iqk_*"),
     ),
 )

@@ -126,10 +126,8 @@ def _link_all(contents: Sequence[Contents], kernels: list[Path], extras: Extras,
     if extras.static:
         made.append(archive(platform, objects, "rowloom", work, EXPORTS))
         libraries.append(("static", "STATIC", made[-1].name))
-    if extras.adapters:
-        render(["adapters"], work)
     for adapter in extras.adapters:
-        own = compile_c(platform, [work / source for source in adapter.sources])
+        own = compile_c(platform, [path for path in render(adapter.templates, work) if path.suffix == ".c"])
         # The host keeps pointers into an adapter, so it must never be unloaded.
         made.append(
             link(platform, [*objects, *own], adapter.library, work, adapter.exports, ["-z", "nodelete"])
