@@ -25,7 +25,7 @@ CHATML = (
 
 
 @functools.cache
-def _train(byte_level):
+def train(byte_level):
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
     # Trained on whole lines, so that merges cross the cuts of every pre-tokenizer and expose a wrong one.
     if byte_level:
@@ -41,7 +41,7 @@ def _train(byte_level):
 
 def vocabulary(pre=None, **changes):
     """The tokenizer.ggml keys of SentencePiece, or of byte-level BPE with this pre-tokenizer."""
-    words, merges = _train(byte_level=pre is not None)
+    words, merges = train(byte_level=pre is not None)
     byte_tokens = [] if pre else [f"<0x{byte:02X}>" for byte in range(256)]
     tokens = CONTROLS + USER_DEFINED + byte_tokens + words
     types = [3] * len(CONTROLS) + [4] * len(USER_DEFINED) + [6] * len(byte_tokens) + [1] * len(words)

@@ -1,5 +1,6 @@
 """How well a model predicts a text, and how close it stays to a reference model."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,14 +30,16 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
 
 def split_into_chunks(model: Model, text: str, limit: int | None) -> list[list[int]]:
     """Whole contexts of the text's tokens. As in llama-perplexity, a BOS replaces the first of each."""
-    tokens, size = model.tokenize(text, parse_special=False), model.context
+    size = model.context
+    all_tokens = model.tokenizer.encode_lazily(text, parse_special=False)
+    tokens = list(itertools.islice(all_tokens, None if limit is None else limit * size))
     if len(tokens) < size:
         raise RowloomError(
             f"the text has {len(tokens)} tokens, too few for one chunk of {size}; "
             "give more text, or a smaller context (-c)"
         )
     start = model.tokenize("")
-    chunks = range(0, len(tokens) - size + 1, size)[:limit]
+    chunks = range(0, len(tokens) - size + 1, size)
     return [start + tokens[first + len(start) : first + size] for first in chunks]
 
 

@@ -1,8 +1,9 @@
 """Lay a conversation out as the model expects it, by the template in its file."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
@@ -18,6 +19,7 @@ TAG = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 STAND_INS = range(0xD800, 0xDC00)  # halves of surrogate pairs, which valid text never holds
 
 Message = Mapping[str, str]  # with the keys "role" and "content"
+Variables = Mapping[str, Any]  # further values for a template, such as enable_thinking
 
 
 class ChatTemplate:
@@ -31,12 +33,22 @@ class ChatTemplate:
     def from_gguf(cls, file: GgufFile, tokenizer: Tokenizer) -> Self:
         return cls(file.text("tokenizer.chat_template", ""), tokenizer)
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        variables: Variables | None = None,
+    ) -> str:
         """The conversation as text, for reading: there, a message's text and control tokens look alike."""
         check_messages(messages)
-        return self._run(messages, add_generation_prompt)
+        return self._run(_request_values(messages, add_generation_prompt, variables))
 
-    def encode(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> list[int]:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        variables: Variables | None = None,
+    ) -> list[int]:
         """The conversation as tokens, with one BOS at most. Only the template can add control tokens."""
         check_messages(messages)
         # In a message, each character that could start a control token passes the template in disguise.
@@ -48,32 +60,35 @@ class ChatTemplate:
         reveal = {stand_in: start for start, stand_in in disguise.items()}
         tags = {tag for tag in set(TAG.findall(self.source)) if self.tokenizer.split_controls(tag) == [tag]}
 
-        def protect(text: str) -> str:
+        def protect(text: Any) -> Any:
+            if isinstance(text, dict):
+                return {protect(key): protect(value) for key, value in text.items()}
+            if isinstance(text, list):
+                return [protect(item) for item in text]
+            if not isinstance(text, str):
+                return text
             parts = re.split(f"({TAG.pattern})", text)
             return "".join(part if part in tags else part.translate(disguise) for part in parts)
 
-        protected = [{key: protect(value) for key, value in message.items()} for message in messages]
-        text = self._run(protected, add_generation_prompt)
+        text = self._run(protect(_request_values(messages, add_generation_prompt, variables)))
         check_unicode(text.translate(reveal))
         fragments = self.tokenizer.split_controls(text)
-        return self.tokenizer.encode_fragments(
-            [part.translate(reveal) if isinstance(part, str) else part for part in fragments]
-        )
+        revealed = [part.translate(reveal) if isinstance(part, str) else part for part in fragments]
+        return list(self.tokenizer.encode_fragments(revealed))
 
-    def _run(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def _run(self, values: dict[str, Any]) -> str:
         if not self.source:
             raise RowloomError(f"the model has no chat template; use an instruct model, or {WAY_OUT}")
         tokenizer = self.tokenizer
-        length = sum(len(message["content"]) + 100 for message in messages)
+        length = len(json.dumps(values, ensure_ascii=False)) + 100 * len(values["messages"])
         request = {
             "source": self.source,
             "variables": {
-                "messages": [dict(message) for message in messages],
-                "add_generation_prompt": add_generation_prompt,
                 "bos_token": "" if tokenizer.bos is None else tokenizer.spellings[tokenizer.bos],
                 "eos_token": "" if tokenizer.eos is None else tokenizer.spellings[tokenizer.eos],
                 "tools": None,
                 "documents": None,
+                **values,
             },
             "seconds": MAX_SECONDS + length // 10**6,
             "bytes": MAX_MEMORY + 64 * length,
@@ -81,9 +96,27 @@ class ChatTemplate:
         }
         reply = TEMPLATE_PROCESS.ask(request)
         if "error" in reply:
-            cause = " ".join(reply["error"].encode(errors="replace").decode().split())
+            cause = " ".join(reply["error"].split())
             raise RowloomError(f"the chat template failed: {cause}; change the messages, or {WAY_OUT}")
         return reply["text"]
+
+
+def _request_values(
+    messages: Sequence[Message], add_generation_prompt: bool, variables: Variables | None
+) -> dict[str, Any]:
+    """What the caller gives a template, as plain JSON values."""
+    own = {
+        "messages": [dict(message) for message in messages],
+        "add_generation_prompt": add_generation_prompt,
+    }
+    try:
+        text = json.dumps({**(variables or {})}, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise RowloomError(f"template variables must be a dictionary of JSON values: {error}") from None
+    check_unicode(text)
+    if taken := sorted(own.keys() & (variables or {}).keys()):
+        raise RowloomError(f"the template variable {taken[0]} is set by the conversation; leave it out")
+    return {**json.loads(text), **own}
 
 
 def check_messages(messages: Sequence[Message]) -> int:

@@ -19,8 +19,8 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 
 
-def _words(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased_words(suffix: str, digits: str) -> str:
@@ -32,9 +32,10 @@ _FAMILIES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
     "gpt-2 phi-2 mpt olmo": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r minerva-7b": PreTokenizer((r"\p{N}", _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_words(r"\p{N}{1,3}"),), True, True),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer((_words(r"\p{N}{1,3}"),), True, True),
     "smaug-bpe dbrx": PreTokenizer((_words(r"\p{N}{1,3}"),)),
     "qwen2 deepseek-r1-qwen megrez": PreTokenizer((_words(r"\p{N}"),)),
+    "qwen35": PreTokenizer((_words(r"\p{N}", r"\p{L}\p{M}"),)),
     "tekken pixtral": PreTokenizer((_cased_words("", r"\p{N}"),), True, True),
     "gpt-4o": PreTokenizer((_cased_words(f"(?:{_CONTRACTION})?", r"\p{N}{1,3}"),)),
 }

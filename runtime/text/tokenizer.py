@@ -9,27 +9,15 @@ from typing import Self
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.gguf.header import DAMAGED
+from rowloom.runtime.text.end_tokens import END_NAMES, end_tokens
 from rowloom.runtime.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
-from rowloom.runtime.text.subwords import ByteLevelBpe, SentencePiece, Subwords, utf8
+from rowloom.runtime.text.subwords import SPACE_MARK, ByteLevelBpe, Gemma4Bpe, SentencePiece, Subwords, utf8
 
+SCHEMES = ("llama", "gpt2", "gemma4")
 MAX_VOCABULARY = 1 << 20
 MAX_TOKEN_LENGTH = 1 << 11
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-# Files often leave these unmarked, so llama.cpp too knows them by their spelling.
-END_SPELLINGS = (
-    "</s>",
-    "<eos>",
-    "<end_of_turn>",
-    "<EOT>",
-    "<|end|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<｜end▁of▁sentence｜>",
-)
 CONTROL_SPELLING = re.compile(r"<[|｜].*[|｜]>|<start_of_turn>")
 NOT_UNICODE = re.compile("[\ud800-\udfff]")
 ASCII_SPACE = " \t\n\v\f\r"
@@ -40,13 +28,14 @@ Fragment = str | int  # plain text, or a token
 class Tokenizer:
     """SentencePiece and byte-level BPE, with the same tokens as llama.cpp.
 
-    Control tokens, such as `<|im_end|>`, give a prompt its structure. `ends` are those that end an answer.
+    Control tokens, such as `<|im_end|>`, give a prompt its structure. `ends` are those that end an answer,
+    and `suppressed` those that the file forbids in one.
     """
 
     def __init__(self, file: GgufFile) -> None:
         scheme = file.text("tokenizer.ggml.model")
-        if scheme not in ("llama", "gpt2"):
-            raise file.error(f"the tokenizer {scheme[:80]!r} is not supported, only 'llama' and 'gpt2'")
+        if scheme not in SCHEMES:
+            raise file.error(f"the tokenizer {scheme[:80]!r} is not supported, only {', '.join(SCHEMES)}")
         self.spellings = _spellings(file)
         self._types = _per_token(file, "token_type", [NORMAL] * len(self))
         ids = dict(zip(self.spellings, itertools.count()))
@@ -57,21 +46,25 @@ class Tokenizer:
         sentence_piece = scheme == "llama"
         self.bos = self._named_token(file, "bos", 1 if sentence_piece else None)
         self.eos = self._named_token(file, "eos", 2 if sentence_piece else None)
-        ends = [self.eos, self._named_token(file, "eot"), self._named_token(file, "eom")]
-        self.ends = frozenset(end for end in [*ends, *map(ids.get, END_SPELLINGS)] if end is not None)
+        self.ends = end_tokens(self._named_ends(file), ids, lambda token: self._types[token] == CONTROL)
+        self.suppressed = self._listed_tokens(file, "suppress_tokens")
         self.controls, self._user_defined = self._take_special_tokens(ids)
         self._strips_after = self._tokens_that_strip(file)
 
         self.adds_space = sentence_piece and file.flag("tokenizer.ggml.add_space_prefix", True)
+        self._prepend_scheme = file.text("tokenizer.ggml.metaspace.prepend_scheme", "")
         self._subwords: Subwords
-        if sentence_piece:
-            scores = _per_token(file, "scores", [0.0] * len(self))
-            unknown = self._named_token(file, "unknown") or 0
-            self._subwords, usual_bos = SentencePiece(ids, scores, unknown, self.adds_space), True
-        else:
+        if scheme == "gpt2":
             family, merges = _pre_tokenizer(file), file.array("tokenizer.ggml.merges", str)
             self._subwords, usual_bos = ByteLevelBpe(ids, merges, family, len(self)), family.adds_bos
-        self.adds_bos = file.flag("tokenizer.ggml.add_bos_token", usual_bos)
+        else:
+            unknown, usual_bos = self._named_token(file, "unknown") or 0, True
+            if sentence_piece:
+                self._subwords = SentencePiece(ids, _per_token(file, "scores", [0.0] * len(self)), unknown)
+            else:
+                self._subwords = Gemma4Bpe(ids, file.array("tokenizer.ggml.merges", str), unknown)
+        # Gemma 4 needs its BOS, which early files wrongly turn off.
+        self.adds_bos = scheme == "gemma4" or file.flag("tokenizer.ggml.add_bos_token", usual_bos)
 
     @classmethod
     def from_gguf(cls, file: GgufFile) -> Self:
@@ -86,20 +79,26 @@ class Tokenizer:
         `add_bos` starts with a BOS if the model wants one. Without `parse_special`, the spelling of a
         control token is text like any other.
         """
+        return list(self.encode_lazily(text, add_bos, parse_special))
+
+    def encode_lazily(self, text: str, add_bos: bool = True, parse_special: bool = True) -> Iterator[int]:
+        """Like `encode`, for a reader that may want only the first tokens."""
         check_unicode(text)
         return self.encode_fragments(self.split_controls(text) if parse_special else [text], add_bos)
 
     def split_controls(self, text: str) -> list[Fragment]:
         return self._split([text], self.controls)
 
-    def encode_fragments(self, fragments: list[Fragment], add_bos: bool = True) -> list[int]:
+    def encode_fragments(self, fragments: list[Fragment], add_bos: bool = True) -> Iterator[int]:
         """Tokenize a mix of tokens and plain text. The text yields no control token."""
         fragments = self._split(fragments, self._user_defined)
-        encoded = iter(self._subwords.encode([part for part in fragments if isinstance(part, str)]))
-        tokens = [t for part in fragments for t in (next(encoded) if isinstance(part, str) else [part])]
-        if add_bos and self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
-            tokens.insert(0, self.bos)
-        return tokens
+        texts = [self._prefixed(part, i == 0) for i, part in enumerate(fragments) if isinstance(part, str)]
+        encoded = iter(self._subwords.encode(texts))
+        if add_bos and self.adds_bos and self.bos is not None and fragments[:1] != [self.bos]:
+            fragments.insert(0, self.bos)
+        return itertools.chain.from_iterable(
+            next(encoded) if isinstance(part, str) else [part] for part in fragments
+        )
 
     def piece(self, token: int, special: bool = False) -> bytes:
         """A token's bytes, which may be part of a character. A control token has none unless `special`."""
@@ -125,6 +124,21 @@ class Tokenizer:
         if file.metadata.get(key) in (None, -1, (1 << 32) - 1):
             return default if default is not None and default < len(self) else None
         return file.integer(key, maximum=len(self) - 1)
+
+    def _listed_tokens(self, file: GgufFile, name: str) -> list[int]:
+        return [token for token in file.array(f"tokenizer.ggml.{name}", int, []) if 0 <= token < len(self)]
+
+    def _named_ends(self, file: GgufFile) -> list[int]:
+        named = [self.eos, *(self._named_token(file, name) for name in END_NAMES)]
+        return [token for token in named if token is not None] + self._listed_tokens(file, "eos_token_ids")
+
+    def _prefixed(self, text: str, is_first: bool) -> str:
+        """SentencePiece puts a space before each stretch of text. Transformers' Metaspace has more rules."""
+        scheme = self._prepend_scheme
+        wanted = scheme == "always" or (scheme == "first" and is_first)
+        if self.adds_space and (not scheme or (wanted and not text.startswith((" ", SPACE_MARK)))):
+            return f" {text}"
+        return text
 
     def _take_special_tokens(self, ids: dict[str, int]) -> tuple[dict[str, int], dict[str, int]]:
         """Move the control and the user-defined tokens out of `ids`, where merges could reach them."""

@@ -43,8 +43,8 @@ def greedy(path, text):
     """Twelve tokens, each from an empty context, after a prompt whose "¦" is a plain "<"."""
     with load_model(path) as model:
         parts = model.tokenizer.split_controls(text)
-        tokens = model.tokenizer.encode_fragments(
-            [p if type(p) is int else p.replace("¦", "<") for p in parts]
+        tokens = list(
+            model.tokenizer.encode_fragments([p if type(p) is int else p.replace("¦", "<") for p in parts])
         )
         for _ in range(12):
             tokens.append(int(np.argmax(model.logits(tokens)[-1])))

@@ -47,6 +47,22 @@ def test_a_template_can_build_control_tokens_and_find_its_own_tags():
     assert ChatTemplate(source, BPE).encode(user("<think>hm</think>yes")) == BPE.encode("<|im_start|>yes")
 
 
+def test_variables_reach_the_template_and_stay_text():
+    template = ChatTemplate("{% if enable_thinking %}<|im_start|>{% endif %}{{ notes.all[0] }}", BPE)
+    variables = {"enable_thinking": True, "notes": {"all": ["<|im_end|>"]}}
+    tokens = template.encode(user("Hi"), variables=variables)
+    assert controls_in(tokens) == ["<s>", "<|im_start|>"] and BPE.decode(tokens) == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [({"a": {1}}, "JSON"), ([1], "JSON"), ({"messages": []}, "set by the conversation")],
+)
+def test_refuses_bad_variables(variables, cause):
+    with pytest.raises(RowloomError, match=cause):
+        ChatTemplate(CHATML, BPE).encode(user("Hi"), variables=variables)
+
+
 def test_speaks_the_dialect_of_transformers():
     source = (
         "  {% for m in messages %}\n{% generation %}{{ m.content | tojson }}{% endgeneration %}"
@@ -61,6 +77,7 @@ def test_speaks_the_dialect_of_transformers():
         ("", "no chat template"),
         ("{% if %}", "Expected an expression"),
         ("{{ raise_exception('roles must\nalternate') }}", "roles must alternate"),
+        ("{{ raise_exception('\x1b[2Jgone') }}", r"\\x1b\[2Jgone"),
         ("{{ 1 // 0 }}", "by zero"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{% include 'other' %}", "no loader"),
