@@ -1,19 +1,17 @@
 """This machine's limits: multiply-adds a second for each kind of operand, and bytes read a second."""
 
 import ctypes
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
-from rowloom.codegen.library.linking import link
 from rowloom.codegen.library.machine import host_platform
-from rowloom.codegen.library.units import Unit, compile_units
+from rowloom.codegen.library.unit_library import load_units
+from rowloom.codegen.library.units import Unit
 from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.operands import OperandLayout
@@ -28,20 +26,17 @@ class Ceilings:
         self._target, self._threads = target, threads
         self._tile = (6, 4) if target.registers == 32 else (4, 2)
         narrowest = 15 if target.narrow_codes_are_faster else target.largest_unsigned_code
-        recipes = [
+        layouts = [
             OperandLayout("int8", largest=narrowest),
             OperandLayout("f32"),
             *[OperandLayout("bf16")] * target.has_bf16_dot,
         ]
         here = target.name, host_platform()
-        self._peaks = {r: Unit(*here, "ceilings:multiply_kernel", (r, *self._tile, RUNS)) for r in recipes}
+        self._peaks = {
+            layout: Unit(*here, "ceilings:multiply_kernel", (layout, *self._tile, RUNS)) for layout in layouts
+        }
         self._reads = [Unit(*here, "ceilings:read_kernel", way) for way in WAYS_TO_READ]
-        units = [*self._peaks.values(), *self._reads]
-        compile_units(units)
-        with tempfile.TemporaryDirectory() as folder:
-            objects = [unit.stem.with_suffix(".o") for unit in units]
-            path = link(host_platform(), objects, "ceilings", Path(folder), ["peak_*", "read_*"])
-            self._library = ctypes.CDLL(str(path))
+        self._library = load_units([*self._peaks.values(), *self._reads])
         self._data = reserve(READ_BYTES, "measuring bandwidth", "free some memory")
         self._data[:] = 1
         self._totals = [np.zeros(1 << 12, np.uint8) for _ in range(threads)]

@@ -3,21 +3,30 @@
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rowloom.codegen.library.adapters import Adapter, find_adapters
 from rowloom.codegen.library.contents import Contents, find_formats
+from rowloom.codegen.library.export import MANIFEST, export_build
 from rowloom.codegen.library.machine import Platform, find_platform, find_targets
 from rowloom.codegen.library.records.store import Tuning, records_for, schedule_from
-from rowloom.codegen.library.units import compile_units, compilers, digest, source_digest
+from rowloom.codegen.library.toolchain import (
+    record_toolchain,
+    require_compiler,
+    require_unchanged_source,
+    toolchain_versions,
+)
+from rowloom.codegen.library.units import compile_units
+from rowloom.codegen.system import cache
 from rowloom.codegen.system.home import cache_dir
 from rowloom.codegen.system.progress import bar
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 from rowloom.runtime.native.abi import ABI_VERSION
+from rowloom.runtime.native.loader import checksum
+from rowloom.runtime.native.version import generator_version
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.settings import TileSettings
 
@@ -71,46 +80,46 @@ def build(
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)  # a bad path is refused before the wait
     chosen = {item: schedule_from(cpu, records, item, names, threads) for item in targets}
-    sources = [source_digest(package) for package in ("schedules", "templates", "codegen.library")]
-    folder = (
-        cache_dir()
-        / "builds"
-        / digest(sources, compilers(), ABI_VERSION, TYPES_BY_NAME, chosen, system, names, extras)
+    key = cache.digest(
+        generator_version(), toolchain_versions(), TYPES_BY_NAME, chosen, system, names, extras
     )
-    if not folder.exists():
-        from filelock import FileLock  # it would slow a cached build
-
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():  # else another process has just built it
-                _build_into(folder, chosen, system, names, extras)
-    return folder if out is None else _copy(folder, Path(out))
+    folder = cache_dir() / "builds" / key
+    with cache.in_use():
+        if cold := not cache.use(folder):
+            cache.ensure(folder, lambda draft: _build_into(draft, chosen, system, names, extras))
+        if out is not None:
+            export_build(folder, Path(out))
+    record_toolchain()
+    if cold:
+        cache.prune()
+    return folder if out is None else Path(out)
 
 
 def _build_into(
     folder: Path,
-    schedules: Mapping[Target, TileSettings],
+    settings: Mapping[Target, TileSettings],
     platform: Platform,
     formats: list[str],
     extras: Extras,
 ) -> None:
-    contents = [Contents(target, platform, formats, schedule) for target, schedule in schedules.items()]
+    require_compiler()
+    contents = [Contents(target, platform, formats, tiles) for target, tiles in settings.items()]
     units = list(dict.fromkeys(unit for part in contents for unit in part.units))
     compile_units(units, extras.listings)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, bar("Linking"):
-        work, draft = Path(scratch), Path(scratch, "build")
-        draft.mkdir()
-        for made in _link_all(contents, [unit.stem.with_suffix(".o") for unit in units], extras, work):
-            shutil.move(made, draft)
-        (draft / "manifest.json").write_text(
-            json.dumps(_manifest(contents, platform, formats), indent=1) + "\n"
-        )
-        for unit in units if extras.listings else ():
-            (draft / "kernels").mkdir(exist_ok=True)
-            name = unit.symbol(next(iter(unit.signatures)))
-            for suffix in LISTINGS:
-                shutil.copy(unit.stem.with_suffix(suffix), draft / "kernels" / (name + suffix))
-        draft.rename(folder)
+    with cache.scratch() as work, bar("Linking"):
+        for made in _link_all(contents, [unit.object_file for unit in units], extras, work):
+            shutil.move(made, folder)
+    for unit in units if extras.listings else ():
+        (folder / "kernels").mkdir(exist_ok=True)
+        name = unit.symbol(next(iter(unit.signatures)))
+        for suffix in LISTINGS:
+            shutil.copy(unit.stem.with_suffix(suffix), folder / "kernels" / (name + suffix))
+    manifest = _manifest(contents, platform, formats) | {
+        "checksum": checksum(folder / f"librowloom{platform.suffix}"),
+        "files": cache.files_of(folder),
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    require_unchanged_source()
 
 
 def _link_all(contents: Sequence[Contents], kernels: list[Path], extras: Extras, work: Path) -> list[Path]:
@@ -138,6 +147,7 @@ def _link_all(contents: Sequence[Contents], kernels: list[Path], extras: Extras,
 def _manifest(contents: Sequence[Contents], platform: Platform, formats: list[str]) -> dict[str, object]:
     return {
         "abi_version": ABI_VERSION,
+        "generator": generator_version(),
         "library": f"librowloom{platform.suffix}",
         "platform": platform.name,
         "formats": formats,
@@ -157,13 +167,3 @@ def _manifest(contents: Sequence[Contents], platform: Platform, formats: list[st
             for part in contents
         },
     }
-
-
-def _copy(folder: Path, out: Path) -> Path:
-    """Files are replaced rather than overwritten, as a running program may have the old library mapped."""
-    for source in sorted(path for path in folder.rglob("*") if path.is_file()):
-        destination = out / source.relative_to(folder)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-            Path(shutil.copy(source, scratch)).replace(destination)
-    return out

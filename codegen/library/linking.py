@@ -1,8 +1,8 @@
 """Compiling C and linking, with the compiler that the ziglang package ships."""
 
+import contextlib
 import os
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
@@ -10,11 +10,11 @@ from pathlib import Path
 
 from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.library.symbols import keep_private
-from rowloom.codegen.library.units import digest
+from rowloom.codegen.library.toolchain import require_compiler, toolchain_versions
+from rowloom.codegen.system import cache
 from rowloom.codegen.system.home import cache_dir
 from rowloom.runtime.native.cores import default_threads
 
-ZIG = Path(str(resources.files("ziglang") / "zig"))
 C_FLAGS = (
     *("-std=gnu11", "-O2", "-g0", "-fPIC", "-Wall", "-Werror", "-Wno-missing-braces", "-fno-strict-aliasing"),
     *("-fvisibility=hidden", '-DROWLOOM_API=__attribute__((visibility("default")))'),
@@ -22,37 +22,51 @@ C_FLAGS = (
 
 
 def zig(arguments: Sequence[str | Path], folder: Path) -> None:
-    # Only the stubs of libc are worth keeping, and they go to the global cache.
-    with tempfile.TemporaryDirectory() as local:
-        caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": local}
-        done = subprocess.run([ZIG, *arguments], cwd=folder, env=os.environ | caches, capture_output=True)
-    if done.returncode:
-        raise ChildProcessError(f"the C compiler failed: {done.stderr.decode(errors='replace').strip()}")
+    """Run the compiler in a folder. Of what it caches, only the stubs of libc are worth keeping."""
+    require_compiler()
+    program, stubs = str(resources.files("ziglang") / "zig"), cache_dir() / "zig"
+    with cache.scratch() as scratch:
+
+        def run(global_cache: Path, local_cache: Path) -> subprocess.CompletedProcess[bytes]:
+            caches = {"ZIG_GLOBAL_CACHE_DIR": str(global_cache), "ZIG_LOCAL_CACHE_DIR": str(local_cache)}
+            command = [program, *arguments]
+            return subprocess.run(command, cwd=folder, env=os.environ | caches, capture_output=True)
+
+        if run(stubs, scratch / "first").returncode == 0:
+            return
+        # zig does not check its stubs. If all goes well without them, they were damaged.
+        done = run(scratch / "stubs", scratch / "second")
+        if done.returncode:
+            raise ChildProcessError(f"the C compiler failed: {done.stderr.decode(errors='replace').strip()}")
+        with contextlib.suppress(FileNotFoundError):
+            stubs.rename(scratch / "damaged")
 
 
 def compile_c(platform: Platform, sources: Sequence[Path], includes: Sequence[str] = ()) -> list[Path]:
     """The objects, in the cache, of sources whose own headers lie beside them."""
-    objects = cache_dir() / "glue"
-    objects.mkdir(parents=True, exist_ok=True)
+    options = ["-target", platform.zig_triple, *C_FLAGS]
+    search_path = [f"-isystem{folder}" for folder in includes]
 
     def compile_one(source: Path) -> Path:
-        texts = [(path.name, path.read_bytes()) for path in (source, *sorted(source.parent.glob("*.h")))]
-        result = objects / f"{source.stem}-{digest(texts, platform, C_FLAGS, ZIG.stat().st_size)}.o"
-        if not result.exists():
-            with tempfile.TemporaryDirectory(dir=objects) as scratch:
-                draft = Path(scratch, "draft.o")
-                options = [
-                    "-target",
-                    platform.zig_triple,
-                    *C_FLAGS,
-                    *(f"-isystem{folder}" for folder in includes),
-                ]
-                zig(["cc", *options, "-c", source.name, "-o", draft], source.parent)
-                draft.replace(result)
-        return result
+        def make(folder: Path) -> None:
+            zig(["cc", *options, *search_path, "-c", source.name, "-o", folder / "glue.o"], source.parent)
+
+        key = cache.digest(_with_headers(source), options, toolchain_versions())
+        return cache.ensure(cache_dir() / "glue" / f"{source.stem}-{key}", make) / "glue.o"
 
     with ThreadPoolExecutor(default_threads()) as pool:
         return list(pool.map(compile_one, sources))
+
+
+def _with_headers(source: Path) -> dict[str, bytes]:
+    """The text of a source, and of each file beside it whose name it quotes, at any depth."""
+    texts, waiting, neighbours = {}, [source], sorted(source.parent.iterdir())
+    while waiting:
+        path = waiting.pop()
+        if path.name not in texts and path.is_file():
+            texts[path.name] = text = path.read_bytes()
+            waiting += [other for other in neighbours if f'"{other.name}"'.encode() in text]
+    return texts
 
 
 def link(

@@ -1,12 +1,11 @@
 """Platforms to build for, and which targets this machine runs."""
 
-import platform
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rowloom.codegen.library.cpu import Cpu, this_cpu
 from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.native.loader import host_platform_name
 from rowloom.schedules.targets import TARGETS, Target
 
 
@@ -30,8 +29,7 @@ PLATFORMS = {
 
 
 def host_platform() -> Platform:
-    machine = platform.machine().replace("aarch64", "arm64")
-    name = f"{sys.platform.replace('darwin', 'macos')}-{machine}"
+    name = host_platform_name()
     if name not in PLATFORMS:
         raise RowloomError(
             f"{name} is not supported; build for one of {', '.join(PLATFORMS)} with --platform"

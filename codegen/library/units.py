@@ -1,27 +1,30 @@
 """Units: the pieces that are generated, compiled and cached one by one."""
 
 import json
-import re
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
-from importlib import metadata, resources
+from functools import cached_property
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
+from rowloom.codegen.library.imports import code_digest, imported_code
 from rowloom.codegen.library.machine import Platform
+from rowloom.codegen.library.toolchain import require_compiler, require_unchanged_source, toolchain_versions
+from rowloom.codegen.system import cache
 from rowloom.codegen.system.child import Child
 from rowloom.codegen.system.home import cache_dir
 from rowloom.codegen.system.progress import bar
 from rowloom.runtime.native.cores import default_threads
+from rowloom.runtime.native.version import generator_version
+from rowloom.schedules.targets import TARGETS
 
+WORKER = "rowloom.codegen.library.worker"
 MOST_WORKERS = 16  # each holds a copy of LLVM
+UNITS_PER_WORKER = 6  # fewer compile in less time than another worker takes to start
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,27 @@ class Unit:
         ]
         return "_".join(map(str, (kernel, *labels, self.target))).replace("-", "_")
 
+    @cached_property
+    def key(self) -> str:
+        """Covers the code that generates this unit and no other, so that an edit recompiles few units."""
+        generator_version()  # is fixed before any source is read, for `require_unchanged_source`
+        lowering = TARGETS[self.target].lowering
+        used = [self.function.split(":")[0], f"targets.{lowering.split(':')[0]}", "tir.lowering"]
+        if any(isinstance(argument, str) for argument in self.arguments):
+            used.append("formats")
+        modules = [f"rowloom.schedules.{name}" for name in used]
+        modules += [type(argument).__module__ for argument in self.arguments]
+        code = imported_code(modules), code_digest(WORKER)
+        return cache.digest(self, self.symbol(""), code, toolchain_versions())
+
     @property
     def stem(self) -> Path:
         """Its files in the cache are this with a suffix."""
-        return cache_dir() / "units" / digest(_generator_digest(self.function.split(":")[0]), self)
+        return cache_dir() / "units" / self.key / "unit"
+
+    @property
+    def object_file(self) -> Path:
+        return self.stem.with_suffix(".o")
 
     @property
     def signatures(self) -> dict[str, str]:
@@ -51,44 +71,13 @@ class Unit:
         return dict(json.loads(self.stem.with_suffix(".json").read_bytes()))
 
 
-def digest(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
-
-
-@cache
-def compilers() -> list[str]:
-    """Their versions."""
-    return [metadata.version(name) for name in ("apache-tvm", "ziglang")]
-
-
-@cache
-def source_digest(package: str) -> str:
-    folder = Path(str(resources.files(f"rowloom.{package}")))
-    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".j2"))
-    return digest(*((str(path.relative_to(folder)), path.read_bytes()) for path in files))
-
-
-@cache
-def _generator_digest(module: str) -> str:
-    """Covers the formats, the targets, and whatever else of `rowloom.schedules` the module imports."""
-    root = Path(str(resources.files("rowloom.schedules")))
-    sources: dict[str, str] = {}
-    wanted = {module, "tir.lowering", "tir.vectors"}
-    while name := min(wanted - sources.keys(), default=None):
-        path = root / f"{name.replace('.', '/')}.py"
-        sources[name] = text = path.read_text(encoding="utf-8") if path.exists() else ""
-        for package, names in re.findall(r"from rowloom\.schedules([\w.]*) import (\([^)]*|.*)", text):
-            wanted |= {f"{package}.{item}".strip(".") for item in ("", *re.findall(r"\w+", names))} - {""}
-    texts = sorted(item for item in sources.items() if item[1])
-    return digest(texts, compilers(), source_digest("schedules.formats"), source_digest("schedules.targets"))
-
-
 class Compiler:
     """TVM in child processes: they work in parallel, and their memory is gone before a model loads."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int = MOST_WORKERS) -> None:
+        require_compiler()
         self._workers: list[Child] = []
-        self._pool = ThreadPoolExecutor(min(default_threads(), MOST_WORKERS))
+        self._pool = ThreadPoolExecutor(min(default_threads(), workers, MOST_WORKERS))
         self._local = threading.local()
 
     def compile(
@@ -98,16 +87,22 @@ class Compiler:
             advance(1)
 
     def _compile_one(self, unit: Unit, listings: bool) -> None:
+        cache.ensure(
+            unit.stem.parent, lambda folder: self._generate(unit, folder, listings), _needed_file(listings)
+        )
+
+    def _generate(self, unit: Unit, folder: Path, listings: bool) -> None:
         if not hasattr(self._local, "worker"):
-            self._local.worker = Child("rowloom.codegen.library.worker")
+            self._local.worker = Child(WORKER)
             self._workers.append(self._local.worker)
         try:
-            self._local.worker.ask(unit, unit.stem, listings)
+            self._local.worker.ask(unit, folder / unit.stem.name, listings)
         except ChildProcessError:
             del self._local.worker
             raise ChildProcessError(
                 f"generating {unit.symbol(unit.function)} failed; see the lines above"
             ) from None
+        require_unchanged_source()
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -118,13 +113,17 @@ class Compiler:
             worker.close()
 
 
+def _needed_file(listings: bool) -> str:
+    return "unit.s" if listings else "unit.o"
+
+
 def _missing(units: Iterable[Unit], listings: bool) -> list[Unit]:
-    last = ".s" if listings else ".json"
-    return [unit for unit in dict.fromkeys(units) if not unit.stem.with_suffix(last).exists()]
+    return [unit for unit in dict.fromkeys(units) if not cache.use(unit.stem.parent, _needed_file(listings))]
 
 
 def compile_units(units: Iterable[Unit], listings: bool = False) -> None:
     """Bring units into the cache, with their TIR, LLVM IR and assembly if `listings`."""
     if missing := _missing(units, listings):
-        with closing(Compiler()) as compiler, bar("Generating kernels", len(missing)) as advance:
+        workers = 1 + len(missing) // UNITS_PER_WORKER
+        with closing(Compiler(workers)) as compiler, bar("Generating kernels", len(missing)) as advance:
             compiler.compile(missing, listings, advance)

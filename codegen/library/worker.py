@@ -3,7 +3,6 @@
 import gc
 import json
 import pkgutil
-import tempfile
 from pathlib import Path
 
 from rowloom.codegen.library.units import Unit
@@ -28,15 +27,9 @@ def compile_unit(unit: Unit, stem: Path, listings: bool) -> None:
         stages = [stage for kernel in kernels for stage in kernel.stages if isinstance(stage, Stage)]
         texts[".tir"] = "\n\n".join(stage.function.script() for stage in stages)
         texts |= {".ll": module.inspect_source("ll"), ".s": module.inspect_source("s")}
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    # Files appear whole, and the one that others look for comes last.
-    with tempfile.TemporaryDirectory(dir=stem.parent) as folder:
-        draft = Path(folder, "draft.o")
-        module.write_to_file(str(draft))
-        draft.replace(stem.with_suffix(".o"))
-        for suffix, text in texts.items():
-            draft.write_text(text)
-            draft.replace(stem.with_suffix(suffix))
+    module.write_to_file(str(stem.with_suffix(".o")))
+    for suffix, text in texts.items():
+        stem.with_suffix(suffix).write_text(text)
 
 
 if __name__ == "__main__":

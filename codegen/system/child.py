@@ -12,15 +12,21 @@ from typing import Any
 from rowloom.runtime.errors import RowloomError
 
 PASSED_ON = (RowloomError, OSError, MemoryError)  # to the parent, which puts them in one line
+# TVM imports PyTorch wherever it is installed, which would double a child's time to start.
+_RUN_MODULE = """
+import runpy, sys
+sys.modules["torch"] = None
+runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+"""
 
 
 class Child:
-    """Runs `python -m module`, which calls `serve`."""
+    """Runs a module as `python -m` does. The module calls `serve`."""
 
     def __init__(self, module: str, *arguments: str, silent: bool = False) -> None:
         environment = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *arguments],
+            [sys.executable, "-P", "-c", _RUN_MODULE, module, *arguments],
             env=os.environ | environment,
             process_group=0,  # Ctrl-C is for the parent to handle
             stdin=subprocess.PIPE,

@@ -70,7 +70,7 @@ class Machine:
 
         def link_one(contents: Contents) -> Path:
             folder = self._new_folder()
-            kernels = [unit.stem.with_suffix(".o") for unit in dict.fromkeys(contents.units)]
+            kernels = [unit.object_file for unit in dict.fromkeys(contents.units)]
             return self._link(
                 self.platform, folder, [*render_glue([contents], folder), folder / "trial.c"], kernels
             )

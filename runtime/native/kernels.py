@@ -1,7 +1,6 @@
 """A generated library, loaded into this process."""
 
 import ctypes
-import json
 import os
 import threading
 from collections.abc import Callable
@@ -18,9 +17,8 @@ from rowloom.runtime.gguf.tensor_types import FASTER_FORM, TensorType, tensor_ty
 from rowloom.runtime.memory import HUGE_PAGE, reserve
 from rowloom.runtime.native import abi
 from rowloom.runtime.native.cores import thread_count
+from rowloom.runtime.native.loader import REBUILD, open_build
 from rowloom.runtime.native.thread_pool import ThreadPool
-
-REBUILD = "build one for this machine with `codegen build --target native`"
 
 
 def _as_array(x: Any) -> NDArray[Any]:
@@ -45,28 +43,12 @@ class Kernels:
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Kernels":
         """Load what `codegen build` wrote to a folder."""
-        folder = Path(folder).absolute()
-        try:
-            manifest = json.loads((folder / "manifest.json").read_bytes())
-            path, platform, version = (
-                folder / manifest["library"],
-                manifest["platform"],
-                manifest["abi_version"],
-            )
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise RowloomError(
-                f"{folder} holds no readable manifest.json; make it with `codegen build`"
-            ) from error
-        if version != abi.ABI_VERSION:
-            raise RowloomError(f"{path} is from another version of rowloom; {REBUILD}")
-        try:
-            library = ctypes.CDLL(str(path))
-        except OSError as error:
-            reason = f"is for {platform} and does not load here" if path.exists() else "is missing"
-            raise RowloomError(f"{path} {reason}; {REBUILD}") from error
+        library, manifest = open_build(Path(folder).absolute())
         abi.declare(library)
         if feature := library.rowloom_missing_feature():
-            raise RowloomError(f"{path} needs {feature.decode()}, which this CPU or system lacks; {REBUILD}")
+            raise RowloomError(
+                f"the library in {folder} needs {feature.decode()}, which this CPU or system lacks; {REBUILD}"
+            )
         return cls(library, manifest)
 
     def supports(self, format: str | TensorType) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 
 from rowloom.codegen.library.cpu import Cpu, this_cpu
 from rowloom.codegen.library.records.record import ATTENTION, MATMUL, Record, Task, encode, read_records
-from rowloom.codegen.library.units import digest
 from rowloom.codegen.system.atomic import write_whole
+from rowloom.codegen.system.cache import digest
 from rowloom.codegen.system.home import data_dir
 from rowloom.codegen.system.progress import note
 from rowloom.runtime.errors import RowloomError

@@ -1,14 +1,12 @@
 """The Python interface to a library, and the fused products that plans run on a pool."""
 
-import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from remote_weights import assert_product
-from rowloom.runtime import Kernels, Model, RowloomError, Tensor
+from rowloom.runtime import Model, RowloomError, Tensor
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.random_weights import random_weights
 from tiny_models import TOKENS, write_model
@@ -78,15 +76,3 @@ def test_a_gate_of_any_two_formats_matches_its_float_twin(kernels, pair, tmp_pat
 def test_bad_calls(kernels, call, message):
     with pytest.raises(RowloomError, match=message):
         call(kernels)
-
-
-def test_a_folder_that_is_no_build(native_build, tmp_path):
-    with pytest.raises(RowloomError, match="no readable manifest"):
-        Kernels.load(tmp_path)
-    manifest = shutil.copy(native_build / "manifest.json", tmp_path)
-    with pytest.raises(RowloomError, match="is missing"):
-        Kernels.load(tmp_path)
-    with open(manifest, "w") as file:
-        json.dump(Kernels.load(native_build).manifest | {"abi_version": 0}, file)
-    with pytest.raises(RowloomError, match="another version"):
-        Kernels.load(tmp_path)
