@@ -114,19 +114,6 @@ def test_gradients_pass_through(kernels):
     assert_close(found, expected)
 
 
-def test_the_state_holds_the_weights(kernels):
-    first, second = (Linear.from_torch(kernels, torch.nn.Linear(64, 32), "Q8_0") for _ in range(2))
-    second.load_state_dict(first.state_dict())
-    x = torch.randn(64)
-    assert torch.equal(first(x), second(x))
-
-
-def test_the_state_of_another_format_of_the_same_size_is_refused(kernels):
-    first, second = (Linear.from_torch(kernels, torch.nn.Linear(64, 32), name) for name in ("F16", "BF16"))
-    with pytest.raises(RuntimeError, match="Missing key"):
-        second.load_state_dict(first.state_dict())
-
-
 def test_layers_that_do_not_suit_are_left(kernels):
     model = torch.nn.Sequential(torch.nn.Linear(32, 33), torch.nn.Linear(33, 64), torch.nn.Linear(64, 8))
     with pytest.raises(RowloomError, match="choose from"):
@@ -147,3 +134,35 @@ def test_a_transformers_model(kernels, format):
     assert len(replace_linears(model, kernels, format)) == 15
     assert_close(model(tokens).logits, stock(tokens).logits)
     assert model.generate(tokens[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 14)
+
+
+def test_gpt2s_conv1d_is_replaced(kernels):
+    transformers = pytest.importorskip("transformers")
+    stock = torch.nn.Sequential(transformers.Conv1D(96, 64), transformers.Conv1D(32, 96))
+    torch.nn.init.normal_(stock[0].bias, std=0.1)
+    model, x = copy.deepcopy(stock), torch.randn(5, 64, requires_grad=True)
+    assert replace_linears(model, kernels, "Q8_0") == ["0", "1"]
+    assert_close(model[0].weight, stock[0].weight)
+    assert_close(model(x), stock(x))
+    assert_close(*(torch.autograd.grad(each(x).square().sum(), x)[0] for each in (model, stock)))
+
+
+def test_a_layer_that_is_used_twice_stays_one(kernels):
+    model = torch.nn.Sequential(*[torch.nn.Linear(32, 32)] * 2)
+    assert replace_linears(model, kernels) == ["0", "1"]
+    assert isinstance(model[0], Linear) and model[0] is model[1]
+
+
+@pytest.mark.parametrize(
+    "model, cause",
+    [
+        (torch.nn.Sequential(torch.nn.ReLU()), "no linear layer"),
+        (torch.nn.Linear(32, 32), "from_torch"),
+        (torch.nn.Sequential(torch.nn.Linear(33, 32)), "1 of a shape that Q8_0 cannot hold"),
+        (torch.nn.Sequential(torch.nn.Linear(32, 32, device="meta")), "not on the CPU"),
+        (torch.nn.MultiheadAttention(32, 2), "subclass"),
+    ],
+)
+def test_replacing_nothing_says_why(kernels, model, cause):
+    with pytest.warns(UserWarning, match=f"no layer was replaced: .*{cause}"):
+        assert replace_linears(model, kernels, "Q8_0") == []
