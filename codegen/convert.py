@@ -7,18 +7,21 @@ import gguf
 import numpy as np
 
 from rowloom.codegen.files.choices import TypeChoice
-from rowloom.codegen.files.metadata import Metadata, type_metadata
+from rowloom.codegen.files.metadata import ARCHITECTURE, Metadata, type_metadata
 from rowloom.codegen.files.retyping import quantized_tensors
 from rowloom.codegen.files.roles import why_untouched
 from rowloom.codegen.files.stream import Bytes, TensorStream
 from rowloom.codegen.files.writer import write_gguf
 from rowloom.codegen.huggingface.checkpoint import Checkpoint
-from rowloom.codegen.huggingface.network import Network
-from rowloom.codegen.huggingface.settings import Settings
+from rowloom.codegen.huggingface.config import ModelConfig
+from rowloom.codegen.huggingface.json_object import JsonObject
+from rowloom.codegen.huggingface.sampling import convert_sampling
+from rowloom.codegen.huggingface.tensors import convert_tensors
 from rowloom.codegen.huggingface.vocabulary import convert_vocabulary
-from rowloom.codegen.huggingface.weights import read_weights
+from rowloom.codegen.huggingface.weights import read_weights, shard_names
 from rowloom.codegen.quantize import Recipe
 from rowloom.codegen.system.atomic import check_output
+from rowloom.codegen.system.paths import user_path
 from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 
 
@@ -34,32 +37,36 @@ def convert(
 
     `type` is any that `quantize` takes. By default the weights keep their precision.
     """
-    recipe = Recipe(type) if type else None
-    check_output(Path(out), force)
+    recipe, out = Recipe(type) if type else None, user_path(out)
+    check_output(out, force)
     checkpoint = Checkpoint(source)
-    folder = checkpoint.settings()  # all that can be refused is, before the weights are downloaded
-    config = Settings.read(folder / "config.json")
-    network = Network(config)
-    described = network.metadata() | convert_vocabulary(folder, config, network.vocabulary_size)
-    tensors = [
-        _widened(t) if why_untouched(t, network.family.architecture) else t
-        for t in network.tensors(read_weights(checkpoint.weights()))
-    ]
-    check_output(Path(out), force, folder.iterdir())
+    folder = checkpoint.descriptions()  # all that can be refused is, before the weights are downloaded
+    config = ModelConfig(JsonObject.read(folder / "config.json"))
+    generation = JsonObject.read(folder / "generation_config.json", optional=True)
+    described = convert_sampling(generation) | config.metadata()
+    described |= convert_vocabulary(folder, config.json, generation, config.vocabulary_size)
 
-    choices = (
-        recipe.choose(tensors, network.family.architecture)
-        if recipe
-        else [TypeChoice(tensor, tensor.type) for tensor in tensors]
-    )
-    kind = recipe.kind if recipe else max(tensors, key=lambda tensor: tensor.size).type
+    architecture = config.family.architecture
+    weights = read_weights(checkpoint.weights(config.json), config.json)
+    tensors = [
+        _widened(tensor) if why_untouched(tensor, architecture) else tensor
+        for tensor in convert_tensors(config, weights)
+    ]
+    inputs = [*folder.iterdir(), *(folder / shard for shard in shard_names(folder, config.json))]
+    check_output(out, force, filter(Path.exists, inputs))
+
+    if recipe:
+        choices, kind = recipe.choose(tensors, architecture), recipe.kind
+    else:
+        choices = [TypeChoice(tensor, tensor.type) for tensor in tensors]
+        kind = max(tensors, key=lambda tensor: tensor.size).type
     metadata: Metadata = {
-        "general.architecture": network.family.architecture,
+        ARCHITECTURE: architecture,
         "general.type": "model",
         "general.name": checkpoint.name,
     }
     write_gguf(
-        Path(out), metadata | type_metadata(kind) | described, quantized_tensors(choices, {}), force, threads
+        out, metadata | type_metadata(kind) | described, quantized_tensors(choices, {}), force, threads
     )
     return choices
 

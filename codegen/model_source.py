@@ -6,14 +6,27 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
+from rowloom.codegen.huggingface.gguf_choice import choose_gguf, is_side_file
 from rowloom.codegen.huggingface.names import ON_HUB
+from rowloom.codegen.system.atomic import write_whole
 from rowloom.codegen.system.home import cache_dir
 from rowloom.codegen.system.paths import user_path
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import tensor_type
+from rowloom.runtime.native.version import source_digest
 
 DEFAULT_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TYPE = "Q6_0_R4"  # of a model that is converted from safetensors
+# The code that decides the bytes of a converted model.
+CONVERTER = (
+    "codegen.convert",
+    "codegen.files",
+    "codegen.huggingface",
+    "codegen.quantize",
+    "runtime.gguf",
+    "runtime.text",
+    "schedules",
+)
 
 
 def resolve_model(spec: str | os.PathLike[str] | None) -> Path:
@@ -27,8 +40,12 @@ def resolve_model(spec: str | os.PathLike[str] | None) -> Path:
         return _local_file(user_path(name))
     assert remote
 
+    repository, quant = remote["repository"], remote["quant"]
+    if repository == DEFAULT_REPOSITORY and not remote["file"]:
+        return _converted(repository, quant)
     record = cache_dir() / "models" / f"{quote(name, safe='')}.json"
-    return _recall(record) or _fetch(remote, record)
+    paths = _recall(remote, record) or _look_up(remote, record)
+    return _converted(repository, quant) if paths[0].parent == record.parent else paths[0]
 
 
 def _looks_local(name: str, remote: re.Match[str]) -> bool:
@@ -48,37 +65,55 @@ def _local_file(path: Path) -> Path:
     return path
 
 
-def _recall(record: Path) -> Path | None:
+def _recall(remote: re.Match[str], record: Path) -> list[Path] | None:
+    """The files that a name stood for last time, if it still can."""
     try:
         paths = [Path(name) for name in json.loads(record.read_text())]
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, TypeError):
         return None
-    return paths[0] if all(path.is_file() for path in paths) else None
+    if not paths or paths[0].parent == record.parent:  # a conversion, which is made again if need be
+        return paths
+    if not remote["file"] and is_side_file(remote["repository"], paths[0].name):
+        return None  # an earlier version could choose one
+    return paths if all(path.is_file() for path in paths) else None
 
 
-def _fetch(remote: re.Match[str], record: Path) -> Path:
-    from filelock import FileLock
-
+def _look_up(remote: re.Match[str], record: Path) -> list[Path]:
     from rowloom.codegen.huggingface import hub
 
     repository, quant = remote["repository"], remote["quant"]
+    name = remote["file"] or choose_gguf(repository, hub.list_files(repository), quant)
+    paths = hub.download_gguf(repository, name) if name else [_converted(repository, quant)]
     record.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(record.with_suffix(".lock")):
-        if fetched_meanwhile := _recall(record):
-            return fetched_meanwhile
-        name = remote["file"]
-        if name is None and repository != DEFAULT_REPOSITORY:
-            name = hub.choose_gguf(repository, hub.list_files(repository), quant)
-        paths = hub.download_gguf(repository, name) if name else [_convert(repository, quant, record.parent)]
-        record.write_text(json.dumps([str(path.absolute()) for path in paths]))
-    return paths[0]
+    write_whole(record, json.dumps([str(path.absolute()) for path in paths]).encode())
+    return paths
 
 
-def _convert(repository: str, quant: str | None, folder: Path) -> Path:
-    from rowloom.codegen.convert import convert
-
+def _converted(repository: str, quant: str | None) -> Path:
+    """The repository's weights as a GGUF file in the cache, made by this version of the converter."""
     kind = tensor_type(quant or DEFAULT_TYPE)
-    path = folder / f"{repository.replace('/', '--')}-{kind.name}.gguf"
-    if not path.exists():
-        convert(repository, path, kind.name)
+    path = cache_dir() / "models" / f"{repository.replace('/', '--')}-{kind.name}.gguf"
+    if not _is_current(path):
+        from filelock import FileLock
+
+        from rowloom.codegen.convert import convert
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not _is_current(path):  # unless another process has just made it
+                convert(repository, path, kind.name, force=True)
+                write_whole(path.with_suffix(".stamp"), _stamp(path))
     return path
+
+
+def _is_current(path: Path) -> bool:
+    try:
+        return path.with_suffix(".stamp").read_bytes() == _stamp(path)
+    except FileNotFoundError:
+        return False
+
+
+def _stamp(path: Path) -> bytes:
+    """Changes with the converter, and when anything else cuts or rewrites the file."""
+    status = path.stat()
+    return f"{source_digest(*CONVERTER)} {status.st_size} {status.st_mtime_ns}\n".encode()

@@ -67,6 +67,8 @@ def make_model(family="llama", **settings):
             name for name in shapes if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
         ]
         shapes |= {name.replace("weight", "bias"): shapes[name][:1] for name in biased}
+    if config.get("mlp_bias"):
+        shapes |= {name.replace("weight", "bias"): shapes[name][:1] for name in shapes if ".mlp." in name}
     shapes |= {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
     if not config.get("tie_word_embeddings"):
         shapes["lm_head.weight"] = (config["vocab_size"], width)

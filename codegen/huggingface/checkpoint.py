@@ -4,26 +4,32 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from rowloom.codegen.huggingface.json_object import JsonObject
 from rowloom.codegen.huggingface.names import ON_HUB
-from rowloom.codegen.huggingface.weights import INDEX, shard_names
+from rowloom.codegen.huggingface.weights import entry_names, shard_names
+from rowloom.codegen.system.paths import user_path
 from rowloom.runtime.errors import RowloomError
 
-SETTINGS = (
-    *(
-        "config.json",
-        INDEX,
-        "tokenizer.json",
-        "tokenizer.model",
-        "tokenizer_config.json",
-        "added_tokens.json",
-    ),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+DESCRIPTIONS = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
 
 
 class Checkpoint:
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        self._folder, self._repository = Path(source).expanduser(), None
+        self._folder, self._repository = user_path(source), None
         remote = ON_HUB.fullmatch(source) if isinstance(source, str) else None
         if not self._folder.exists() and remote and remote["repository"] == source:
             self._repository = remote["repository"]
@@ -33,13 +39,20 @@ class Checkpoint:
             )
         self.name = Path(os.path.abspath(self._folder)).name
 
-    def settings(self) -> Path:
+    def descriptions(self) -> Path:
         """The folder, with at least the configuration and the tokenizer in it."""
-        return self._with(SETTINGS)
+        folder = self._with(DESCRIPTIONS)
+        if (folder / "adapter_config.json").exists():
+            raise RowloomError(
+                f"{folder} holds a PEFT adapter (adapter_config.json), which convert would leave out; "
+                "merge it with merge_and_unload(), or delete that file if the weights already include it"
+            )
+        return folder
 
-    def weights(self) -> Path:
-        """The folder, with the weights in it too. Call `settings` first."""
-        return self._with([*SETTINGS, *shard_names(self._folder)])
+    def weights(self, config: JsonObject) -> Path:
+        """The folder, with the weights in it too."""
+        self._with(entry_names(config))
+        return self._with(shard_names(self._folder, config))
 
     def _with(self, patterns: Sequence[str]) -> Path:
         if self._repository:

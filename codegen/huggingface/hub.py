@@ -1,6 +1,5 @@
 """Download from the Hugging Face Hub, into its own cache."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +9,6 @@ from huggingface_hub import errors
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import SHARD_NAME, shard_names
-
-USUAL_QUANTS = ("Q4_K_M", "Q8_0")
-NOT_A_MODEL = re.compile(r"(^|/)(mmproj|imatrix)|(mmproj|[._-]imatrix)\.gguf$", re.IGNORECASE)
 
 
 @contextmanager
@@ -47,25 +43,3 @@ def download_gguf(repository: str, name: str) -> list[Path]:
     names = shard_names(shard["stem"], int(shard["count"])) if shard else [name]
     with hub_errors(repository):
         return [Path(huggingface_hub.hf_hub_download(repository, name)) for name in names]
-
-
-def choose_gguf(repository: str, files: list[str], quant: str | None) -> str | None:
-    """The file of that quantisation, or of a usual one. None if the repository has no GGUF model."""
-    models = [name for name in files if name.endswith(".gguf") and not _is_later_shard(name)]
-    if len(models) > 1:
-        models = [name for name in models if not NOT_A_MODEL.search(name)]
-    if not models or (quant is None and len(models) == 1):
-        return models[0] if models else None
-    for wanted in [quant] if quant else USUAL_QUANTS:
-        pattern = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9_])", re.IGNORECASE)
-        if matches := [name for name in models if pattern.search(name)]:
-            return min(matches, key=len)
-    raise RowloomError(
-        f"{repository} has no {quant or ' or '.join(USUAL_QUANTS)} file; "
-        f"give {repository}:FILE with one of {', '.join(models)}"
-    )
-
-
-def _is_later_shard(name: str) -> bool:
-    shard = SHARD_NAME.fullmatch(name)
-    return shard is not None and int(shard["number"]) > 1

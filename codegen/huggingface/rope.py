@@ -4,11 +4,10 @@ import numpy as np
 
 from rowloom.codegen.files.metadata import Metadata
 from rowloom.codegen.files.stream import TensorStream
-from rowloom.codegen.huggingface.settings import Settings
+from rowloom.codegen.huggingface.json_object import JsonObject
 
 PLAIN_YARN = {
     "attention_factor": None,
-    "attn_factor": 1,
     "beta_fast": 32,
     "beta_slow": 1,
     "extrapolation_factor": 1,
@@ -18,7 +17,9 @@ PLAIN_YARN = {
 }
 
 
-def convert_rope(config: Settings, architecture: str, head_size: int) -> tuple[Metadata, list[TensorStream]]:
+def convert_rope(
+    config: JsonObject, architecture: str, head_size: int
+) -> tuple[Metadata, list[TensorStream]]:
     """Keys without the architecture's prefix, and the tensor of frequency factors if one is needed."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     rope.require({"partial_rotary_factor": 1, "mrope_section": None, "full_attention": None})
@@ -36,10 +37,12 @@ def convert_rope(config: Settings, architecture: str, head_size: int) -> tuple[M
         rope.require(PLAIN_YARN)
         trained = rope.count("original_max_position_embeddings", config.count("max_position_embeddings"))
         keys["rope.scaling.original_context_length"] = np.uint32(trained)
+        if rope.get("attn_factor"):  # under the key that llama.cpp's converter gives it
+            keys["rope.scaling.yarn_attn_factor"] = np.float32(rope.number("attn_factor"))
     return keys, []
 
 
-def _llama3_factors(rope: Settings, base: float, head_size: int) -> TensorStream:
+def _llama3_factors(rope: JsonObject, base: float, head_size: int) -> TensorStream:
     """Slow rotations are stretched by `factor` and fast ones are kept, with a linear blend between."""
     frequencies = base ** (-np.arange(0, head_size, 2) / head_size)
     turns = rope.count("original_max_position_embeddings") * frequencies / (2 * np.pi)

@@ -1,5 +1,6 @@
 """The tensors of a folder of safetensors files, read by rows."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -8,22 +9,47 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from safetensors import SafetensorError, safe_open
 
 from rowloom.codegen.files.stream import FLOATS, Bytes, TensorStream
-from rowloom.codegen.huggingface.settings import Settings
+from rowloom.codegen.huggingface.json_object import JsonObject
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 
-INDEX = "model.safetensors.index.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def shard_names(folder: Path) -> list[str]:
-    shards = Settings.read(folder / INDEX, optional=True).section("weight_map").values.values()
-    return sorted({Path(str(name)).name for name in shards}) or ["model.safetensors"]
+def entry_names(config: JsonObject) -> list[str]:
+    """The files that Transformers tries in turn. Each holds the weights, or is an index of their shards."""
+    if config.get("transformers_weights"):
+        return [_within_folder(config.text("transformers_weights"), config.origin)]
+    return [WHOLE, INDEX]
 
 
-def read_weights(folder: Path) -> dict[str, TensorStream]:
+def shard_names(folder: Path, config: JsonObject) -> list[str]:
+    """The files that Transformers would load. Saving a model again can leave others behind."""
+    names = entry_names(config)
+    entry = next((name for name in names if os.path.lexists(folder / name)), names[0])
+    if not entry.endswith(".index.json"):
+        return [entry]
+    shards = JsonObject.read(folder / entry).section("weight_map")
+    return sorted({_within_folder(shards.text(tensor), entry) for tensor in shards.values})
+
+
+def _within_folder(name: str, origin: str) -> str:
+    """An index may still have the path that a file was first saved at."""
+    path = Path(name)
+    if not path.name:
+        raise RowloomError(f"{origin} names {name!r} as a file of weights; save the model again")
+    return path.name if path.is_absolute() or ".." in path.parts else str(path)
+
+
+def read_weights(folder: Path, config: JsonObject) -> dict[str, TensorStream]:
     weights: dict[str, TensorStream] = {}
-    for shard in shard_names(folder):
+    for shard in shard_names(folder, config):
         path = folder / shard
+        if not path.is_file() and any(folder.glob("pytorch_model*.bin")):
+            raise RowloomError(
+                f"{path} is missing, and convert does not read pytorch_model.bin; "
+                "load the model in Transformers and save it again as safetensors"
+            )
         if not path.is_file():
             raise RowloomError(f"{path} is missing; convert needs all the weights, as safetensors")
         try:

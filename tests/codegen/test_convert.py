@@ -40,6 +40,7 @@ def edit(path, **changes):
     [
         *((family, {}) for family in FAMILIES if family != "mistral"),
         ("llama", {"attention_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 4}}),
+        ("llama", {"mlp_bias": True}),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8, **LLAMA3}}),
         (
             "qwen3",
@@ -66,7 +67,7 @@ def test_llama_cpp_computes_what_the_checkpoint_means(tmp_path, monkeypatch, fam
     np.testing.assert_allclose(theirs, np.log(expected), atol=0.05)
 
 
-def test_pairs_rotated_rows_when_pieces_cut_heads(tmp_path, monkeypatch):
+def test_pairs_rotated_rows_when_chunks_cut_heads(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "CHUNK_WEIGHTS", 1)
     config, weights = make_model(head_dim=24)
     file = converted(save_model(tmp_path / "model", config, weights))
@@ -113,7 +114,9 @@ def test_reads_rope_parameters_and_a_config_saved_by_notepad(folder):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"model_type": None}, "has no model_type"),
         ({"hidden_size": "64"}, "hidden_size.*positive integer"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..* no place"),

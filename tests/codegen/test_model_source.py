@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -7,7 +8,8 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from rowloom.codegen.huggingface.hub import choose_gguf
+from rowloom.codegen import model_source
+from rowloom.codegen.huggingface.gguf_choice import choose_gguf
 from rowloom.codegen.model_source import resolve_model
 from rowloom.runtime.errors import RowloomError
 
@@ -41,9 +43,9 @@ def requests(tmp_path, monkeypatch):
         path.touch()
         return str(path)
 
-    def convert(source, out, type):
+    def convert(source, out, type, force):
         asked.append((source, type))
-        out.touch()
+        out.write_text("converted")
 
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -61,8 +63,47 @@ def test_chooses_the_file_of_a_quant(quant, expected):
     assert choose_gguf("a/b", FILES, quant) == expected
 
 
+@pytest.mark.parametrize(
+    "side",
+    [
+        "m.mmproj-Q8_0.gguf",
+        "mmproj-Q8_0.gguf",
+        "mtp-m-Q8_0.gguf",
+        "m-Q8_0-MTP.gguf",
+        "MTP/m-Q8_0.gguf",
+        "m-Q8_0.imatrix.gguf",
+        "imatrix_Q8_0.gguf",
+        "m-draft-Q8_0.gguf",
+        "dflash-Q8_0.gguf",
+        "eagle3-m-Q8_0.gguf",
+        "m-LoRA-Q8_0.gguf",
+    ],
+)
+def test_never_chooses_a_side_file(side):
+    model = "a-model-with-a-longer-name-Q8_0.gguf"
+    assert choose_gguf("a/m", [side, model], "Q8_0") == choose_gguf("a/m", [side, model], None) == model
+    assert choose_gguf("a/m", [side, "config.json"], "Q8_0") is None
+    for files, quant in [([side, "m-Q4_0.gguf"], "Q8_0"), ([side], "Q8_0"), ([side], None)]:
+        with pytest.raises(RowloomError, match="has no .*Q8_0 model"):
+            choose_gguf("a/m", files, quant)
+
+
+@pytest.mark.parametrize("name", ["m-MTP", "m-Vision", "Eagle-7B", "Explorator"])
+def test_a_model_may_have_such_a_word_in_its_own_name(name):
+    files = ["mtp-m-Q8_0.gguf", f"{name}-Instruct-Q8_0.gguf"]
+    assert choose_gguf(f"a/{name}-GGUF", files, "Q8_0") == files[1]
+
+
+def test_forgets_a_side_file_that_an_earlier_version_chose(requests, tmp_path):
+    resolve_model("a/b-GGUF:F16")
+    (side := tmp_path / "b.mmproj-f16.gguf").touch()
+    (record,) = (tmp_path / "home").rglob("*.json")
+    record.write_text(json.dumps([str(side)]))
+    assert resolve_model("a/b-GGUF:F16").name == "model.f16.gguf"
+
+
 def test_a_missing_quant_lists_the_files():
-    with pytest.raises(RowloomError, match="no Q4_0 file.*m-BF16.gguf"):
+    with pytest.raises(RowloomError, match="no Q4_0 model.*m-BF16.gguf"):
         choose_gguf("a/b", FILES, "Q4_0")
 
 
@@ -83,11 +124,34 @@ def test_converts_safetensors_once(requests):
     assert requests == [("HuggingFaceTB/SmolLM2-135M-Instruct", "Q6_0_R4"), "a/b", ("a/b", "Q8_0")]
 
 
+@pytest.mark.parametrize("change", ["converter", "cut", "deleted"])
+def test_converts_again_without_a_new_look_up(requests, monkeypatch, change):
+    path = resolve_model("a/b")
+    requests.clear()
+    if change == "converter":
+        monkeypatch.setattr(model_source, "source_digest", lambda *_: "another")
+    elif change == "cut":
+        path.write_text("conv")
+    else:
+        path.unlink()
+    assert resolve_model("a/b") == resolve_model("a/b") == path
+    assert requests == [("a/b", "Q6_0_R4")] and path.read_text() == "converted"
+
+
 def test_a_local_path_wins_and_a_mistyped_one_is_not_sent_anywhere(requests):
     Path("models").mkdir()
     Path("models/mine").touch()
     assert resolve_model("models/mine") == Path("models/mine")
-    for spec in ["m.gguf", "other/m.gguf", "models/deep/m.gguf", "/a/b", "./a/b", "../b", "my dir/b"]:
+    for spec in [
+        "m.gguf",
+        "other/m.gguf",
+        "models/deep/m.gguf",
+        "/a/b",
+        "./a/b",
+        "../b",
+        "my dir/b",
+        "~nouser/x.gguf",
+    ]:
         with pytest.raises(RowloomError, match="no such file"):
             resolve_model(spec)
     with pytest.raises(RowloomError, match="is a folder"):
