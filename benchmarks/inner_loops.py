@@ -7,10 +7,10 @@ import argparse
 import re
 from dataclasses import dataclass
 
-from rowloom.codegen.library.contents import Contents, find_formats
+from rowloom.codegen.library.contents import Contents
+from rowloom.codegen.library.layouts import find_formats, layout_for
 from rowloom.codegen.library.machine import find_platform
 from rowloom.codegen.library.units import Unit, compile_units
-from rowloom.runtime.gguf.tensor_types import FASTER_FORM
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS, Target
 from rowloom.schedules.tiles.settings import TileSettings
@@ -46,7 +46,7 @@ def inner_loop(listing: str, multiply: re.Pattern[str]) -> list[str]:
 def measure(target: Target, formats: str | None) -> list[Loop]:
     """The panel kernel and each streaming kernel, for the layouts that these formats have once loaded."""
     wanted: list[tuple[str, str, Unit]] = []
-    for name in (name for name in find_formats(formats) if name not in FASTER_FORM):
+    for name in dict.fromkeys(layout_for(target, name, 64, 256) for name in find_formats(formats)):
         units = Contents(target, find_platform(None, [target]), [name], TileSettings()).units
         wanted.append((name, "panel", [u for u in units if u.function.endswith(":multiply_kernel")][-1]))
         wanted += [(name, "stream", u) for u in units if u.function.endswith(":stream_kernel")]

@@ -17,6 +17,7 @@ from rowloom.runtime.native.cores import default_threads
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.nn.hyperparameters import Hyperparameters
 from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.targets import TARGETS
 
 SLOW_LOAD_BYTES = 1 << 30
 
@@ -59,7 +60,7 @@ def load_model(
 
 def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | None]:
     """For generation and for prompts, if they were tuned with the cores that this process has."""
-    if workload := workload_of_model(file):
+    if workload := workload_of_model(file, TARGETS[kernels.target]):
         wanted = (threads_kernel(workload), kernels.target, default_threads())
         for record in stored_records(this_cpu()):
             if (record.kernel, record.target, record.threads) == wanted:

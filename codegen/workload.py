@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rowloom.codegen.files.roles import READ_BY_ROW
+from rowloom.codegen.library.layouts import layout_for
 from rowloom.codegen.library.records.record import THREADS, Task
 from rowloom.runtime.gguf.file import GgufFile, StoredTensor
-from rowloom.runtime.gguf.tensor_types import FASTER_FORM, tensor_type
+from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.settings import shape_class
 
 COMMON_FORMATS = ("Q4_K", "Q6_K", "Q8_0", "Q4_0", "Q6_0", "BF16")
@@ -27,9 +29,9 @@ class Shape:
 Workload = dict[tuple[str, str, str], Counter[Shape]]
 
 
-def workload_of_formats(names: Iterable[str]) -> Workload:
+def workload_of_formats(names: Iterable[str], target: Target) -> Workload:
     shapes = [(Shape(4096, 4096), 4), (Shape(3072, 1024), 1)]
-    return _gathered((tensor_type(name.strip()).name, *shape) for name in names for shape in shapes)
+    return _gathered(target, ((tensor_type(name.strip()).name, *shape) for name in names for shape in shapes))
 
 
 def multiplied_tensors(file: GgufFile) -> Iterator[tuple[StoredTensor, float]]:
@@ -41,8 +43,8 @@ def multiplied_tensors(file: GgufFile) -> Iterator[tuple[StoredTensor, float]]:
             yield tensor, min(1, used / math.prod(tensor.shape[2:])) if used else 1
 
 
-def workload_of_model(file: GgufFile) -> Workload:
-    workload = _gathered(
+def workload_of_model(file: GgufFile, target: Target) -> Workload:
+    matrices = (
         (
             tensor.type.name,
             Shape(tensor.shape[1], tensor.shape[0], share),
@@ -50,6 +52,7 @@ def workload_of_model(file: GgufFile) -> Workload:
         )
         for tensor, share in multiplied_tensors(file)
     )
+    workload = _gathered(target, matrices)
     least = SMALLEST_SHARE * sum(shapes.total() for shapes in workload.values())
     return {key: shapes for key, shapes in workload.items() if shapes.total() >= least}
 
@@ -59,11 +62,10 @@ def threads_kernel(workload: Workload) -> Task:
     return Task(THREADS, layout, str(shapes.most_common(1)[0][0].cols))
 
 
-def _gathered(matrices: Iterable[tuple[str, Shape, int]]) -> Workload:
+def _gathered(target: Target, matrices: Iterable[tuple[str, Shape, int]]) -> Workload:
     """The costliest first."""
     workload: Workload = defaultdict(Counter)
     for format, shape, cost in matrices:
-        twin = FASTER_FORM.get(format)
-        layout = twin.name if twin and twin.holds(shape.rows, shape.cols) else format
+        layout = layout_for(target, format, shape.rows, shape.cols)
         workload[format, layout, shape_class(shape.cols)][shape] += cost
     return dict(sorted(workload.items(), key=lambda item: -item[1].total()))

@@ -1,19 +1,18 @@
 """What a library holds for one target: the units to compile, and the C table that points at them."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from rowloom.codegen.library.layouts import faster_layouts, repackings, with_layouts
 from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.library.units import Unit
-from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf.tensor_types import FASTER_FORM, tensor_type
+from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.division import FEW_TOKENS
 from rowloom.schedules.tiles.operands import (
     OperandLayout,
     exact_operands,
-    memory_streams,
     panel_fetch_lines,
     requantized_operands,
     zero_code,
@@ -23,19 +22,8 @@ from rowloom.schedules.tiles.settings import (
     MatmulTiles,
     TileSettings,
     panel_operands,
-    stream_widths,
+    unrolled_token_counts,
 )
-
-
-def find_formats(names: str | Iterable[str] | None) -> list[str]:
-    """The named formats, with the layouts that they are repacked to for speed. None is all."""
-    if names is None:
-        return list(FORMATS)
-    wanted = {tensor_type(n.strip()).name for n in (names.split(",") if isinstance(names, str) else names)}
-    if unsupported := wanted - FORMATS.keys():
-        raise RowloomError(f"there are no kernels for {min(unsupported)}; `codegen info` lists the formats")
-    wanted |= {FASTER_FORM[name].name for name in wanted & FASTER_FORM.keys()}
-    return [name for name in FORMATS if name in wanted]
 
 
 class Contents:
@@ -44,10 +32,11 @@ class Contents:
     ) -> None:
         self.target, self.platform, self.schedule = target, platform, schedule
         self.units: list[Unit] = []
+        layouts = with_layouts(target, formats)
         self.tiles = schedule.attention_tiles(target)
         self.matmul_tiles = {
             name: {shape: schedule.matmul_tiles(target, FORMATS[name], shape) for shape in SHAPE_CLASSES}
-            for name in formats
+            for name in layouts
         }
         self.operator_units = [
             self._unit("operators.vector:operator_kernels"),
@@ -59,8 +48,7 @@ class Contents:
             # Classes with the same tiles share an entry.
             for tiles, most_columns in {classes[shape]: most for shape, most in SHAPE_CLASSES.items()}.items()
         ]
-        pairs = [(base, name) for name in formats if (base := tensor_type(name).base) in formats]
-        self.repackers = [self._repacker(*way) for pair in pairs for way in (pair, pair[::-1])]
+        self.repackers = [self._repacker(*way) for way in repackings(layouts)]
 
     def operators(self) -> dict[str, str]:
         """The C parameters of each operator. Like `table`, it needs the units compiled."""
@@ -106,20 +94,25 @@ class Contents:
             "prepare": self._kernel("matmul.activations", "prepare", operands.activations),
         }
 
+    def _stream_tiles(self, format: Format, tiles: MatmulTiles) -> list[dict[str, Any]]:
+        """The kernel for each count of few tokens."""
+
+        def tile(tokens: int) -> dict[str, Any]:
+            rows = (tiles.batch_streams if tokens > 1 else tiles.streams) * self.target.row_tile(format.rows)
+            if tokens in unrolled_token_counts(self.target) and (tokens == 1 or format.rows == 8):
+                kernel = self._kernel("matmul.streaming", "stream", format.name, tokens, rows)
+            else:
+                kernel = self._kernel("matmul.streaming", "stream_batch", format.name, rows)
+            return {"multiply": kernel, "rows": rows}
+
+        return [tile(max(tokens, 1)) for tokens in range(FEW_TOKENS + 1)]
+
     def _format(self, format: Format, tiles: MatmulTiles, most_columns: int) -> dict[str, Any]:
         target, name, kind = self.target, format.name, tensor_type(format.name)
         exact, panel = exact_operands(target, format), panel_operands(target, format, tiles)
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
-        faster = kind if tiles.keep_layout else FASTER_FORM.get(name, kind)
+        faster = [] if tiles.keep_layout else faster_layouts(target, name)
         low, high = format.code_range if exact.integer else (0, 0)
-        rows = tiles.streams * target.row_tile(format.rows)
-        streams = {
-            tokens: {
-                "multiply": self._kernel("matmul.streaming", "stream", name, tokens, rows),
-                "tokens": tokens,
-            }
-            for tokens in stream_widths(target, format, rows)
-        }
         unroll = panel.turn(tiles.unroll)
         recode = "round" if tiles.requantized and requantized_operands(target, format) else "copy"
         sizes = ("interleave", "block_columns", "block_bytes", "header_bytes")
@@ -130,7 +123,7 @@ class Contents:
             "block_columns": format.columns,
             "block_bytes": format.block_bytes,
             "row_tile": target.row_tile(format.rows),
-            "faster_layout": faster.id,
+            "faster_layouts": [layout.id for layout in [*faster, kind]],
             "lowest_code": low,
             "highest_code": high,
             "exact": self._operands(exact, zero, coarsest),
@@ -140,10 +133,7 @@ class Contents:
             "decode": self._kernel("matmul.streaming", "decode", name),
             "expand": self._kernel("matmul.panels", "expand", exact),
             "recode": self._kernel("matmul.panels", recode, exact, panel) if panel != exact else 0,
-            "stream": [streams[min(n for n in streams if n >= tokens)] for tokens in range(max(streams) + 1)],
-            "stream_tokens": max(streams),
-            "stream_rows": rows,
-            "memory_streams": memory_streams(format, rows),
+            "stream": self._stream_tiles(format, tiles),
             "multiply": [
                 tokens
                 and self._kernel("matmul.panels", "multiply", panel, tokens, tiles.tile_vectors, unroll)

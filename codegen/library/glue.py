@@ -10,7 +10,7 @@ import jinja2
 from rowloom.codegen.library.contents import Contents
 from rowloom.runtime.native.abi import ABI_VERSION
 from rowloom.schedules.formats import UNIT
-from rowloom.schedules.tiles.division import WorkDivision
+from rowloom.schedules.tiles.division import FEW_TOKENS, WorkDivision
 from rowloom.schedules.tiles.operands import MOST_CHUNKS
 from rowloom.schedules.tiles.settings import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles
 from rowloom.schedules.tiles.space import MOST_STEP_ROWS, MOST_TILE_ROWS, TOKEN_BLOCKS
@@ -43,6 +43,7 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         LIBRARY_TEMPLATES,
         folder,
         unit=UNIT,
+        few_tokens=FEW_TOKENS,
         most_tile_tokens=MOST_TILE_TOKENS,
         most_tile_rows=MOST_TILE_ROWS,
         most_step_rows=MOST_STEP_ROWS,

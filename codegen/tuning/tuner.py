@@ -9,8 +9,8 @@ from pathlib import Path
 import filelock
 
 from rowloom.codegen.library.builder import build
-from rowloom.codegen.library.contents import find_formats
 from rowloom.codegen.library.cpu import Cpu
+from rowloom.codegen.library.layouts import find_formats
 from rowloom.codegen.library.machine import find_targets, require_target
 from rowloom.codegen.library.records import store
 from rowloom.codegen.library.records.record import Record

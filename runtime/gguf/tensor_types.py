@@ -1,6 +1,7 @@
 """The tensor types that a GGUF file can hold, with ik_llama.cpp's ids and sizes."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 from rowloom.runtime.errors import RowloomError
 
@@ -18,6 +19,11 @@ class TensorType:
     interleave: int = 1  # rows stored together
     base: str | None = None  # the type that repacks to this one and back without loss
     mainline: bool = False  # mainline llama.cpp knows it by this id and size
+
+    @property
+    def family(self) -> str:
+        """Types of one family repack to one another without loss."""
+        return self.base or self.name
 
     def row_bytes(self, cols: int) -> int:
         return self.header_bytes + cols // self.block_columns * self.block_bytes
@@ -112,31 +118,41 @@ STORED_TYPES = (
     TensorType("IQ1_M_R4", 229, 231, 32, 7, header_bytes=2, interleave=4),
 )
 
-# Our own layouts, which are made at load and never written to a file.
-MEMORY_TYPES = tuple(
-    replace(
-        kind,
-        name=f"{kind.name}_W16",
-        id=1000 + kind.id,
-        file_type=None,
-        interleave=16,
-        base=kind.name,
-        mainline=False,
-    )
-    for kind in STORED_TYPES
-    if kind.name in ("F32", "F16", "Q4_1", "Q5_1", "IQ6_K")
-)
-
-TYPES_BY_NAME = {kind.name: kind for kind in STORED_TYPES + MEMORY_TYPES}
+TYPES_BY_NAME = {kind.name: kind for kind in STORED_TYPES}
 TYPES_BY_ID = {kind.id: kind for kind in STORED_TYPES}
 INTERLEAVED_FORM = {kind.base: kind for kind in STORED_TYPES if kind.base}
-FASTER_FORM = {kind.base: kind for kind in TYPES_BY_NAME.values() if kind.base}
+
+# What the id of a layout in memory adds to that of its base type, by its rows.
+MEMORY_ID_OFFSETS = {16: 1000, 8: 2000}
+
+
+def memory_type(kind: TensorType, rows: int) -> TensorType:
+    """The type of one of our own layouts, which are made at load and never written to a file."""
+    base = TYPES_BY_NAME[kind.family]
+    return replace(
+        base,
+        name=f"{base.name}_W{rows}",
+        id=base.id + MEMORY_ID_OFFSETS[rows],
+        file_type=None,
+        interleave=rows,
+        base=base.name,
+        mainline=False,
+    )
+
+
+@cache
+def _memory_types(base: TensorType) -> dict[str, TensorType]:
+    layouts = [memory_type(base, rows) for rows in MEMORY_ID_OFFSETS if not base.base]
+    return {layout.name: layout for layout in layouts}
 
 
 def tensor_type(name: str | TensorType) -> TensorType:
     """Look a type up by its name, in any case."""
     if isinstance(name, TensorType):
         return name
-    if name.upper() not in TYPES_BY_NAME:
-        raise RowloomError(f"unknown format {name!r}; `codegen info` lists the formats")
-    return TYPES_BY_NAME[name.upper()]
+    if kind := TYPES_BY_NAME.get(name.upper()):
+        return kind
+    base = TYPES_BY_NAME.get(name.upper().rpartition("_")[0])
+    if base and name.upper() in _memory_types(base):
+        return _memory_types(base)[name.upper()]
+    raise RowloomError(f"unknown format {name!r}; `codegen info` lists the formats")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor import Tensor
-from rowloom.runtime.gguf.tensor_types import FASTER_FORM, TensorType, tensor_type
+from rowloom.runtime.gguf.tensor_types import TensorType, tensor_type
 from rowloom.runtime.memory import HUGE_PAGE, reserve
 from rowloom.runtime.native import abi
 from rowloom.runtime.native.cores import thread_count
@@ -37,7 +37,8 @@ class Kernels:
     def __init__(self, library: ctypes.CDLL, manifest: dict[str, Any]) -> None:
         self.library, self.manifest = library, manifest
         self.target: str = library.rowloom_target().decode()
-        self._formats = frozenset(manifest["formats"])
+        layouts = map(tensor_type, manifest["targets"][self.target]["matmul"])
+        self._types = {kind.id: kind for kind in layouts}
         self._local = threading.local()
 
     @classmethod
@@ -52,17 +53,16 @@ class Kernels:
         return cls(library, manifest)
 
     def supports(self, format: str | TensorType) -> bool:
-        return tensor_type(format).name in self._formats
+        return tensor_type(format).id in self._types
 
     def fastest_layout(self, w: Tensor) -> TensorType:
         """The type of the same size that `w` runs fastest in."""
-        stays = self.library.rowloom_fastest_layout(w.type.id, w.rows, w.cols) == w.type.id
-        return w.type if stays else FASTER_FORM[w.format]
+        return self._types.get(self.library.rowloom_fastest_layout(w.type.id, w.rows, w.cols), w.type)
 
     def repack(self, w: Tensor, format: str | TensorType, out: Any = None, threads: int = 1) -> Tensor:
         """The same weights in another layout, without loss. They go to `out`, a writable buffer, if given."""
         kind = tensor_type(format)
-        if kind != w.type and kind.base != w.format and w.type.base != kind.name:
+        if kind.family != w.type.family:
             raise RowloomError(
                 f"{w.format} does not repack to {kind.name} without loss; use `codegen quantize`"
             )

@@ -74,14 +74,14 @@ def _spans(wanted: Sequence[int], rows: int, row_step: int) -> list[Window]:
 
 def _row_step(format: Format, wanted: Sequence[int]) -> int:
     """How far row 1's bytes of a field lie from row 0's."""
-    steps = {
-        (min(second) - min(first)) // 8
-        for quantity in format.places
-        if format.rows > 1
-        for first, second in zip(*(format.locate(quantity, 0, row).bits for row in (0, 1)), strict=True)
-        if first and min(first) // 8 in wanted
-    }
-    return steps.pop() if steps else 0
+    for column in range(format.columns if format.rows > 1 else 0):
+        for quantity in format.places:
+            for first, second in zip(
+                *(format.locate(quantity, column, row).bits for row in (0, 1)), strict=True
+            ):
+                if first and min(first) // 8 in wanted:
+                    return (min(second) - min(first)) // 8
+    return 0
 
 
 def transpose(let: Let, vectors: Sequence[Expr]) -> list[Expr]:

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import s_tir, te, tirx
 
 from rowloom.schedules.matmul.product import ColumnSplit, panel_views, scheduled_product, weight_tensors
-from rowloom.schedules.matmul.streaming import PRODUCT_PARAMETERS, copy_of
+from rowloom.schedules.matmul.streaming import copy_of
 from rowloom.schedules.matmul.winograd import row_excess
 from rowloom.schedules.matmul.zipping import zipping_codes
 from rowloom.schedules.microkernel.prefetch import CACHE_LINE, prefetch_lines
@@ -41,7 +41,8 @@ def multiply_kernel(target: Target, operands: OperandLayout, tokens: int, vector
     stage = replace(stage, views={**stage.views, **panel_views(operands, shape, target.lanes, "panel")})
     parameters = (
         "const void *panel, int32_t panel_stride, int32_t chunks, "
-        f"{PRODUCT_PARAMETERS}, int64_t next_activations"
+        "const void *activations, float *sums, int32_t sums_stride, int32_t blocks, "
+        "int64_t prefetch_address, int64_t prefetch_stride, int64_t next_activations"
     )
     return Kernel("multiply", parameters, [stage], aliased=True)
 

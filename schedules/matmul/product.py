@@ -76,7 +76,7 @@ def activation_views(operands: OperandLayout, shape: ColumnSplit, tokens: Expr) 
 
 
 def tile_product(
-    operands: OperandLayout, shape: ColumnSplit, tokens: int, vectors: int, lanes: int, centred: bool
+    operands: OperandLayout, shape: ColumnSplit, tokens: Expr, vectors: int, lanes: int, centred: bool
 ) -> Any:
     """sums[token, vector, lane] += weights times activations. Codes that are `centred` have no zero code."""
     dot, tile, outer = (
@@ -106,10 +106,17 @@ def tile_product(
             else dot.product(w0, a0, item)
         )
 
-    if not operands.integer:
+    if not operands.summed_by_run:
         axes = (block, run, chunk, step, item)
         sums = te.compute(
             tile, lambda m, v, i: sum_from(before[m, v, i], term(block, run, m, v, i), axes), "sums"
+        )
+        return te.create_prim_func([*weights, words, before, sums])
+
+    if not operands.integer:
+        dots = te.compute((*outer, *tile), lambda *at: te.sum(term(*at), (chunk, step, item)), "dots")
+        sums = te.compute(
+            tile, lambda m, v, i: sum_from(before[m, v, i], dots[block, run, m, v, i], (block, run)), "sums"
         )
         return te.create_prim_func([*weights, words, before, sums])
 
@@ -171,7 +178,7 @@ def scheduled_product(
     m, v, lane, block, run, *inner = sch.get_loops(sums)
     sch.reorder(block, run, m, v, lane)
     dots = sums
-    if operands.integer:
+    if operands.summed_by_run:
         dots = sch.get_sblock("dots")
         sch.compute_at(dots, run, preserve_unit_loops=True)
         sch.set_scope(dots, 0, "local")
@@ -181,7 +188,7 @@ def scheduled_product(
     on_panel, steps = steps is not None, HALF_STEPS if operands.winograd_steps else steps or operands.steps
     step_group, step = sch.split(step, [None, steps])
     sch.reorder(chunk, step_group, m, v, lane, step, item)
-    if operands.integer:
+    if operands.summed_by_run:
         in_registers(sch, sch.get_loops(separate_start(sch, dots, chunk))[-3:])
     in_registers(sch, sch.get_loops(separate_start(sch, sums, block))[-3:])
     if operands.winograd_steps:
@@ -196,10 +203,23 @@ def scheduled_product(
         position = position * loop.extent + loop.loop_var
     addresses = fetched(position, sch.get(run).loop_var)
     function = prefetching(
-        target, _chained(sch.mod["main"]), sch.get(step_group).loop_var, addresses, level=1 + on_panel
+        target, sch.mod["main"], sch.get(step_group).loop_var, addresses, level=1 + on_panel
     )
+    return product_stage(
+        target, operands, function, activation_views(operands, shape, tokens), tokens, decoding
+    )
+
+
+def product_stage(
+    target: Target,
+    operands: OperandLayout,
+    function: Any,
+    views: dict[str, View],
+    tokens: int,
+    decoding: Callable[[Any, Parameters], Any] | None,
+) -> Stage:
+    """A scheduled `tile_product`, whose register tile has so many `tokens`, with its sums in their place."""
     result = View("sums", 0, (te.var("sums_stride"), target.lanes, 1))
-    views = {"sums": result, "before": result, **activation_views(operands, shape, tokens)}
 
     def expand(body: Any, given: Parameters) -> Any:
         if operands.zipped:
@@ -208,7 +228,7 @@ def scheduled_product(
             body = _scaled_in_order(target, body)
         return decoding(body, given) if decoding else body
 
-    return Stage(function, views, expand)
+    return Stage(_chained(function), {"sums": result, "before": result, **views}, expand)
 
 
 def _scaled_in_order(target: Target, body: Any) -> Any:

@@ -1,56 +1,116 @@
-"""The kernels that read a format's stored bytes. All others are shared among formats."""
+"""The kernels that read a format's stored bytes. All others are shared among formats.
 
+For few tokens, weights are decoded in registers as they stream in, and each is read once. Both schedules add
+up a token's products in the same order, so its result has the same bits however many tokens come with it.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 from tvm import s_tir, te, tirx
 
 from rowloom.schedules.decode import virtual
 from rowloom.schedules.formats import Format
-from rowloom.schedules.matmul.product import ColumnSplit, panel_views, scheduled_product, weight_tensors
-from rowloom.schedules.microkernel.prefetch import CACHE_LINE, prefetch_lines
+from rowloom.schedules.matmul.product import (
+    ColumnSplit,
+    activation_views,
+    panel_views,
+    product_stage,
+    scheduled_product,
+    tile_product,
+    weight_tensors,
+)
+from rowloom.schedules.microkernel.dots import Dot, tile_intrinsic
+from rowloom.schedules.microkernel.prefetch import CACHE_LINE, prefetch_lines, prefetching
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles.operands import exact_operands, memory_streams, zero_code
-from rowloom.schedules.tir.intrinsics import in_registers
-from rowloom.schedules.tir.lowering import Kernel, Stage
+from rowloom.schedules.tiles.operands import exact_operands, streamed_operands, zero_code
+from rowloom.schedules.tir.intrinsics import in_registers, separate_start
+from rowloom.schedules.tir.lowering import Kernel, Stage, View
 from rowloom.schedules.tir.vectors import Expr
 
-PRODUCT_PARAMETERS = (
-    "const void *activations, float *sums, int32_t sums_stride, int32_t blocks, "
-    "int64_t prefetch_address, int64_t prefetch_stride"
+STREAM_PARAMETERS = (
+    f"{virtual.PARAMETERS}, const void *activations, int32_t tokens, float *sums, int32_t sums_stride, "
+    "int32_t blocks, int64_t prefetch_address"
 )
 
 
 def stream_kernel(target: Target, format: Format, tokens: int, rows: int) -> Kernel:
-    """For few tokens: decodes some row tiles in registers and multiplies them at once."""
-    operands = exact_operands(target, format)
+    """For just so many tokens, whose sums stay in registers."""
+    operands = streamed_operands(target, format)
     shape = ColumnSplit.of(operands, format.columns // operands.run)
-    groups, streams = rows // format.rows, memory_streams(format, rows)
-    lines = streams * -(-format.block_bytes * groups // (streams * CACHE_LINE))  # of a block
-    per_run = -(-lines // shape.runs)
-
-    def fetched(turn: Expr, run: Expr) -> list[Expr]:
-        """A block's worth of lines from each of some places, `stream_stride` bytes from one another."""
-        (first,) = prefetch_lines(turn // shape.runs, 1)
-        indices = [tirx.min(run * per_run + i, lines - 1).astype("int64") for i in range(per_run)]
-        return [
-            first + i % streams * te.var("stream_stride", "int64") + i // streams * CACHE_LINE
-            for i in indices
-        ]
-
-    centred, decoding = zero_code(target, format) == 0, virtual.decoding(target, format, operands)
     stage = scheduled_product(
         target,
         operands,
         shape,
         tokens,
         rows // target.lanes,
-        centred=centred,
-        fetched=fetched,
-        decoding=decoding,
+        centred=zero_code(target, format) == 0,
+        fetched=lambda turn, run: _prefetched(format, rows, turn // shape.runs, run, shape.runs),
+        decoding=virtual.decoding(target, format, operands),
     )
-    return Kernel(
-        "stream", f"{virtual.PARAMETERS}, {PRODUCT_PARAMETERS}, int64_t stream_stride", [stage], aliased=True
+    stage = replace(stage, views={**stage.views, **_activation_views(target, format, tokens)})
+    return Kernel("stream", STREAM_PARAMETERS, [stage], aliased=True)
+
+
+def stream_batch_kernel(target: Target, format: Format, rows: int) -> Kernel:
+    """For any count of tokens. A run's decoded weights stay in registers while a loop takes each token."""
+    operands, vectors, tokens = streamed_operands(target, format), rows // target.lanes, te.var("tokens")
+    shape, centred = ColumnSplit.of(operands, format.columns // operands.run), zero_code(target, format) == 0
+    sch = s_tir.Schedule(tile_product(operands, shape, tokens, vectors, target.lanes, centred))
+    sums, dots = sch.get_sblock("sums"), sch.get_sblock("dots")
+    token, vector, lane, block, run = sch.get_loops(sums)
+    sch.reorder(block, run, token, vector, lane)
+    sch.compute_at(dots, token, preserve_unit_loops=True)
+    sch.set_scope(dots, 0, "local")
+    in_registers(sch, (vector, lane))
+
+    decoded = [_in_registers_for(sch, run, dots, "codes")]
+    decoded += [_in_registers_for(sch, run, sums, name) for name in operands.extra_names]
+    one_token, vector, lane, chunk, step, item = sch.get_loops(dots)[-6:]
+    sch.reorder(chunk, one_token, vector, lane, step, item)
+    in_registers(sch, sch.get_loops(separate_start(sch, dots, chunk))[-3:])
+    in_registers(sch, sch.get_loops(separate_start(sch, sums, block))[-2:])
+    dot = Dot(operands.element, operands.largest)
+    sch.tensorize(one_token, tile_intrinsic(target, dot, 1, vectors, operands.steps, "local"))
+    sch.unroll(run)
+
+    block_index, run_index, vector_index = (
+        sch.get(loop).loop_var for loop in (block, run, sch.get_loops(decoded[0])[-3])
     )
+    addresses = _prefetched(
+        format, rows, block_index, run_index * vectors + vector_index, shape.runs * vectors
+    )
+    function = prefetching(target, sch.mod["main"], vector_index, addresses, level=1)
+    views, decoding = _activation_views(target, format, tokens), virtual.decoding(target, format, operands)
+    stage = product_stage(target, operands, function, views, 1, decoding)
+    return Kernel("stream_batch", STREAM_PARAMETERS, [stage], aliased=True)
+
+
+def _in_registers_for(sch: Any, loop: Any, reader: Any, name: str) -> Any:
+    """The block that copies to registers what `reader` needs of a tensor in each turn of `loop`."""
+    index = [region.source.name for region in sch.get(reader).reads].index(name)
+    copy = sch.cache_read(reader, index, "local")
+    sch.compute_at(copy, loop, preserve_unit_loops=True)
+    in_registers(sch, sch.get_loops(copy)[2:])
+    return copy
+
+
+def _prefetched(format: Format, rows: int, block: Expr, part: Expr, parts: int) -> list[Expr]:
+    """One of so many parts of as many cache lines as a block of these rows has. They run on in one stream."""
+    size = format.block_bytes * rows // format.rows
+    lines = -(-size // CACHE_LINE)
+    count, (first,) = -(-lines // parts), prefetch_lines(block, 1, step=size)
+    return [first + tirx.min(part * count + i, lines - 1).astype("int64") * CACHE_LINE for i in range(count)]
+
+
+def _activation_views(target: Target, format: Format, tokens: Expr) -> dict[str, View]:
+    """Activations are prepared for the exact operand layout, in whose runs the short runs of floats lie."""
+    exact, streamed = exact_operands(target, format), streamed_operands(target, format)
+    views = activation_views(exact, ColumnSplit.of(exact, format.columns // exact.run), tokens)
+    if exact.integer:
+        return views
+    block, _, *inner = views["activation_words"].strides
+    return {"activation_words": View("activations", 0, (block, streamed.steps, *inner))}
 
 
 def decode_kernel(target: Target, format: Format) -> Kernel:

@@ -27,6 +27,11 @@ class Target:
     def has_bf16_dot(self) -> bool:
         return any(feature.endswith("bf16") for feature in self.features)
 
+    @property
+    def memory_rows(self) -> int:
+        """The rows that a layout in memory stores together. Two vectors of four share their activations."""
+        return max(self.lanes, 8)
+
     def row_tile(self, *interleaves: int) -> int:
         """The fewest rows that are whole vectors and whole groups."""
         return max(self.lanes, *interleaves)

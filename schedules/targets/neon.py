@@ -10,6 +10,7 @@ class Neon(WithHalves):
     table_bytes = 64
     register_class = "w"
     picks_lanes = True
+    chains = 2
 
     def search(self, table: bytes, index: Expr) -> Expr:
         parts = [byte_pattern(table[start : start + 16], 16) for start in range(0, len(table), 16)]

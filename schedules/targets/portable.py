@@ -38,6 +38,7 @@ class Portable:
     table_bytes = 0
     search_ignores_high_bits = False
     register_class = ""  # of vectors, as inline assembly names it
+    chains = 4  # independent integer sums that keep the multipliers busy
     picks_lanes = False  # activations stay in registers for several steps, so weights pass one at a time
 
     def __init__(self, lanes: int) -> None:
@@ -75,16 +76,16 @@ class Portable:
         word: Callable[[int, int], Expr] | None = None,
     ) -> Totals:
         """Apply `multiply_add(total, weights, word(token, step))` over a tile, one step after another."""
-        # A small tile has too few accumulators to hide the instruction's latency.
-        size = len(totals) * len(totals[0])
-        ways = max(1, min(4 // size, operands.steps // 4))
+        # A small tile has too few accumulators to hide the instruction's latency. Floats keep one order.
+        size, exact = len(totals) * len(totals[0]), "int" in str(totals[0][0].ty.dtype)
+        ways = max(1, min(self.chains // size, operands.steps // 4)) if exact else 1
         zero = tirx.Broadcast(tirx.const(0, str(totals[0][0].ty.dtype).split("x")[0]), self.lanes)
         chains = [totals, *([[zero] * len(row) for row in totals] for _ in range(ways - 1))]
         word = word or cache(lambda token, step: operands.let(self.spread(operands, token, step)))
         turns = list(product(range(operands.steps), range(len(totals)), range(len(totals[0]))))
         if self.picks_lanes:
             # For few tokens a run's activations fit, where many vectors' half-decoded words would not.
-            held = 8 if len(totals) <= 2 < len(totals[0]) and "int" in str(zero.ty.dtype) else 1
+            held = 8 if len(totals) <= 2 < len(totals[0]) and exact else 1
             turns.sort(key=lambda turn: (turn[0] // held, turn[2]))
         for step, token, vector in turns:
             row, activations = chains[step % ways][token], word(token, step)

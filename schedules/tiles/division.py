@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+# Up to so many tokens stream, and more take a panel. On either side, a token's result has the same bits
+# whatever the other tokens are, which checking guessed tokens and batching prompts rely on.
 FEW_TOKENS = 16
 
 
@@ -9,9 +11,6 @@ FEW_TOKENS = 16
 class WorkDivision:
     """C reads these as a format's `division`. No tuning record holds them."""
 
-    # Up to so many tokens stream, and more take a panel. On either side, a token's result has the same bits
-    # whatever the other tokens are, which checking guessed tokens and batching prompts rely on.
-    few_tokens: int = FEW_TOKENS
     # Up to here, quantising the tokens on every thread costs less than a parallel-for of its own.
     private_tokens: int = 2
     # From so many tokens on, a thread quantises whole tiles of them, and shares no cache line.
@@ -20,5 +19,3 @@ class WorkDivision:
     item_bytes: int = 32768  # streamed weights that make taking an item worth its cost
     items_per_thread: int = 8  # enough to even out the threads
     fewest_block_tokens: int = 96  # enough to pay for decoding a panel once more
-    # Columns for each token, from which sorting the sums of several streams costs little beside a row.
-    parted_columns: int = 256

@@ -28,10 +28,15 @@ class OperandLayout:
     # Vectors are stored two at a time, interleaved: two steps' codes and two tokens' integer sums word by
     # word, and two tokens' activations by pairs of words. A last token without a partner is left as it is.
     zipped: bool = False
+    partial_sums: bool = False  # of floats: each run is summed from zero, and then added to the total
 
     @property
     def integer(self) -> bool:
         return self.element == "int8"
+
+    @property
+    def summed_by_run(self) -> bool:
+        return self.integer or self.partial_sums
 
     @property
     def depth(self) -> int:
@@ -94,12 +99,6 @@ def panel_fetch_lines(rows: int, steps: int) -> int:
     return max(1, rows * steps // 64)
 
 
-def memory_streams(format: Format, rows: int) -> int:
-    """The places that a streaming kernel reads from at once: one for each group, unless they are many."""
-    groups = rows // format.rows
-    return groups if format.rows > 1 and groups <= 8 else 1
-
-
 def zero_code(target: Target, format: Format) -> int:
     """The code that decoding gives a weight of zero, so that codes are unsigned where the target allows."""
     if not format.scheme.code:
@@ -118,6 +117,14 @@ def exact_operands(target: Target, format: Format) -> OperandLayout:
     bounds = NARROW_BOUNDS * target.narrow_codes_are_faster + (target.largest_unsigned_code,)
     largest = next((bound for bound in bounds if high - low <= bound), None)
     return OperandLayout("int8", format.scale_run, largest, format.scheme.bias is not None)
+
+
+def streamed_operands(target: Target, format: Format) -> OperandLayout:
+    """Exact weights for few tokens, in runs whose codes fit the registers while the tokens pass."""
+    exact = exact_operands(target, format)
+    if exact.integer:
+        return exact
+    return replace(exact, run=exact.depth * (8 if target.lanes == 16 else 4), partial_sums=True)
 
 
 def requantized_operands(target: Target, format: Format) -> OperandLayout | None:

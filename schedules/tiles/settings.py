@@ -9,7 +9,6 @@ from rowloom.schedules.tiles.division import FEW_TOKENS, WorkDivision
 from rowloom.schedules.tiles.operands import (
     OperandLayout,
     exact_operands,
-    memory_streams,
     requantized_operands,
     winograd_operands,
 )
@@ -52,8 +51,9 @@ class MatmulTiles:
     token_block: int
     panel_from: int  # the token count at which the panel takes over
     # Few tokens: rows are decoded in registers as they stream in.
-    streams: int  # row tiles side by side: a power of two
-    prefetch_bytes: int  # how far to fetch ahead in each stream
+    streams: int  # row tiles side by side, for one token: a power of two
+    batch_streams: int  # the same for several tokens
+    prefetch_bytes: int  # how far ahead to prefetch, if a tile of rows has fewer bytes
     keep_layout: bool  # do not repack at load
 
 
@@ -89,14 +89,19 @@ def panel_operands(target: Target, format: Format, tiles: MatmulTiles) -> Operan
     return replace(operands, largest=None, zipped=True) if target.zips and operands.integer else operands
 
 
-def stream_widths(target: Target, format: Format, rows: int) -> list[int]:
-    """The tokens of each streaming kernel. Totals get half the registers, and decoding the rest."""
-    totals = (
-        rows // target.lanes * (1 + exact_operands(target, format).integer)
-    )  # a float beside each integer
-    # On Arm each token's activations take a register too.
-    widths = (1, 2, 4) if target.architecture == "aarch64" else (1, 2, 4, 8)
-    return [tokens for tokens in widths if tokens <= 2 or 2 * tokens * totals <= target.registers]
+def unrolled_token_counts(target: Target) -> tuple[int, ...]:
+    """The counts of few tokens that get a kernel of their own. On Arm, a loop's instructions matter."""
+    return (1, 4) if target.architecture == "aarch64" else (1,)
+
+
+def default_streams(target: Target, format: Format) -> tuple[int, int]:
+    """`streams` and `batch_streams`. Vectors share the loads of activations, but each takes registers."""
+    if format.rows < min(target.lanes, 8):  # shuffling rows into a vector takes registers too
+        return 1, 1
+    single = {16: 1, 8: 2, 4: 4}[target.lanes] * (1 if format.scheme.code or target.lanes == 4 else 2)
+    batch = 2 if target.registers == 32 or not format.scheme.code else 1
+    vectors = target.row_tile(format.rows) // target.lanes
+    return max(1, single // vectors), max(1, batch // vectors)
 
 
 def default_attention_tiles(target: Target) -> AttentionTiles:
@@ -116,11 +121,7 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
     )
     winograd_steps = 3 if paired and winograd_operands(target, format, 3) else 0
     requantized = requantized_operands(target, format) is not None and not narrow and not winograd_steps
-    streams = 2 if not exact.integer and target.lanes >= format.rows > 1 else 1
-    # Streaming decodes again for each tile of tokens, which is worth it while decoding is cheap.
-    packed = format.block_bytes < format.rows * format.columns
-    passes = 1 if format.rows == 1 else 2 if packed else 3 if exact.integer else 4
-    streamed = passes * stream_widths(target, format, streams * target.row_tile(format.rows))[-1]
+    streams, batch_streams = default_streams(target, format)
     tiles = MatmulTiles(
         requantized=requantized,
         winograd_steps=winograd_steps,
@@ -129,9 +130,10 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         unroll=8 if target.registers == 32 else 4,
         panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
-        panel_from=1 + max(streamed, FEW_TOKENS),
+        panel_from=1 + FEW_TOKENS,
         streams=streams,
-        prefetch_bytes=4096 if memory_streams(format, streams * target.row_tile(format.rows)) < 4 else 3072,
+        batch_streams=batch_streams,
+        prefetch_bytes=8192,
         keep_layout=False,
     )
     return with_register_tile(target, format, tiles)

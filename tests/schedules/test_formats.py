@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from remote_weights import RemoteWeights, assert_product, whole_activations
-from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, MEMORY_TYPES, tensor_type
+from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, tensor_type
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
 from rowloom.schedules.tiles.settings import Hardware, default_matmul_tiles
@@ -43,10 +43,6 @@ def library(remote, target, format):
 
 def known_values(library, format, request):
     """Matrices with the values that an outside implementation gives them, and a tolerance."""
-    if tensor_type(format) in MEMORY_TYPES:
-        for w, values, tolerance in known_values(library, tensor_type(format).base, request):
-            yield w.repack(format), values, tolerance
-        return
     if format in ONLY_IN_GGUF:
         w = RemoteWeights.random(library, format, 48, 512)
         yield w, gguf.quants.dequantize(w.data.reshape(48, -1), gguf.GGMLQuantizationType[format]), 0

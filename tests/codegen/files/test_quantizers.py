@@ -3,9 +3,9 @@ from contextlib import nullcontext
 import gguf
 import numpy as np
 import pytest
+from rowloom.codegen.files.recipe import TENSOR_TYPES
 
 from rowloom.codegen.files.quantizers import Quantizers
-from rowloom.codegen.files.recipe import TENSOR_TYPES
 from rowloom.codegen.files.stream import FLOATS, TensorStream
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor import Tensor

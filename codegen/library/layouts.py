@@ -1,0 +1,54 @@
+"""Which layouts of its formats a library holds, and which of them a matrix is repacked to."""
+
+from collections.abc import Iterable
+from itertools import permutations
+
+from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, TensorType, memory_type, tensor_type
+from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.formats.memory_layout import has_memory_layout
+from rowloom.schedules.targets import Target
+
+
+def find_formats(names: str | Iterable[str] | None) -> list[str]:
+    """The named formats of files, with their interleaved twins. None is all."""
+    if names is None:
+        return list(FORMATS)
+    kinds = [tensor_type(name.strip()) for name in (names.split(",") if isinstance(names, str) else names)]
+    wanted = {kind.name if kind.name in FORMATS else kind.family for kind in kinds}
+    if unsupported := wanted - FORMATS.keys():
+        raise RowloomError(f"there are no kernels for {min(unsupported)}; `codegen info` lists the formats")
+    wanted |= {INTERLEAVED_FORM[name].name for name in wanted & INTERLEAVED_FORM.keys()}
+    return [name for name in FORMATS if name in wanted]
+
+
+def faster_layouts(target: Target, name: str) -> list[TensorType]:
+    """The layouts that a format is worth copying to, the fastest first."""
+    kind, format = tensor_type(name), FORMATS[name]
+    twins = [INTERLEAVED_FORM[name]] if name in INTERLEAVED_FORM else []
+    if any(twin.interleave >= 16 for twin in twins) or not has_memory_layout(format):
+        return twins
+    # Interleaved bytes and floats are as fast as memory already, and so are nibbles in whole vectors.
+    narrow = format.block_bytes < format.rows * format.columns
+    if kind.interleave > 1 and (not narrow or kind.interleave >= target.memory_rows):
+        return []
+    return [memory_type(kind, target.memory_rows), *twins]
+
+
+def layout_for(target: Target, name: str, rows: int, cols: int) -> str:
+    """What `rowloom_fastest_layout` answers in a library that is not tuned."""
+    return next((kind.name for kind in faster_layouts(target, name) if kind.holds(rows, cols)), name)
+
+
+def with_layouts(target: Target, formats: list[str]) -> list[str]:
+    """The formats, and after them the layouts that they are repacked to."""
+    layouts = [kind.name for name in formats for kind in faster_layouts(target, name)]
+    return list(dict.fromkeys([*formats, *layouts]))
+
+
+def repackings(layouts: list[str]) -> list[tuple[str, str]]:
+    """Each way from one of these layouts to another of the same weights."""
+    family = {name: tensor_type(name).family for name in layouts}
+    return [
+        (source, result) for source, result in permutations(layouts, 2) if family[source] == family[result]
+    ]
