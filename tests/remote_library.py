@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import json
 import mmap
 import shutil
 import struct
@@ -58,6 +59,7 @@ class RemoteLibrary:
 
     def __init__(self, folder, target, command):
         self.target, self._used = target, 0
+        self.manifest = json.loads(Path(folder, "manifest.json").read_bytes())
         self._work = tempfile.TemporaryDirectory()
         work, address = Path(self._work.name), next(ARENA_ADDRESSES)
         program = compile_program(Path(__file__).with_name("remote_calls.c"), target, work)

@@ -28,7 +28,7 @@ EXPERTS = {"expert_count": 8, "expert_used_count": 3}
 GEMMA = WIDE_HEADS | {"block_count": 7, "attention.sliding_window": 8}
 LINEAR = {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
-PHI = {"rope.dimension_count": 24, "rope.scaling.attn_factor": 1.19, "attention.sliding_window": 8}
+PHI = {"rope.dimension_count": 24, "rope.scaling.attn_factor": 1.19}
 ORIGINAL = "rope.scaling.original_context_length"
 
 # The architecture, its metadata, and optional tensors.
@@ -55,7 +55,7 @@ CASES = {
     ),
     "gemma3-27b": ("gemma3", GEMMA | {"block_count": 62, "feed_forward_length": 32}, set()),
     "phi3": ("phi3", {}, {"output"}),
-    "phi3-long": ("phi3", PHI | {ORIGINAL: 64}, {"rope_factors"}),
+    "phi3-long": ("phi3", PHI | {ORIGINAL: 16}, {"rope_factors"}),
     "phi3-short": ("phi3", PHI | {ORIGINAL: CONTEXT}, {"rope_factors"}),
 }
 

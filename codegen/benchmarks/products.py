@@ -16,16 +16,18 @@ from rowloom.codegen.system.progress import track
 from rowloom.codegen.system.table import markdown
 from rowloom.runtime.gguf.tensor import Tensor
 from rowloom.runtime.gguf.tensor_types import tensor_type
+from rowloom.runtime.memory import reserve
 from rowloom.runtime.native.abi import Weights
 from rowloom.runtime.native.kernels import Kernels
-from rowloom.runtime.native.operations import Buffer, Epilogue, Linear, Project
+from rowloom.runtime.native.operators import Operators
+from rowloom.runtime.native.program import Operation, Program, Segment
 from rowloom.runtime.native.thread_pool import ThreadPool
-from rowloom.runtime.nn.plan import Plan
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
 from rowloom.schedules.tiles.operands import exact_operands
 
 ROWS = COLS = 4096
+Y_STRIDE = ROWS + 16  # floats; an odd number of cache lines, as in a model
 SECONDS_PER_TRY = 0.012
 SETTLING_SECONDS = 0.03  # for one side's threads to stop spinning before the other is timed
 
@@ -48,13 +50,15 @@ def time_products(kernels: Kernels, matrices: Sequence[Tensor], x: np.ndarray, p
 
     As in a model, and in a peer's graph, they are one native call. A first run wakes the threads.
     """
-    plan = Plan(kernels, len(x), len(x))
-    source, y = Buffer(x.ctypes.data, x.strides[0], COLS), plan.buffer("y", ROWS)
-    for w in matrices:
-        linear = Linear(Weights.of(w), y=y)
-        plan.add(Project(x=source, finish=Epilogue.STORE, count=1, linears=(linear,)), [linear])
-    plan.finish(pool, pool)
-    return timeit.repeat(lambda: plan.run(0, len(x), 0, 0, 0), number=1, repeat=2)[1] / len(matrices)
+    operators, y = Operators(kernels.manifest), reserve(4 * len(x) * Y_STRIDE, "results", "use fewer tokens")
+    rows = {
+        "x": operators.rows(x.ctypes.data, x.strides[0], COLS),
+        "y": [operators.rows(y.ctypes.data, 4 * Y_STRIDE, ROWS)],
+    }
+    products = [operators.arguments("project", count=1, w=[Weights.of(w)], **rows) for w in matrices]
+    program = Program(kernels.library, operators, [Operation("project", each) for each in products], len(x))
+    step = [Segment(0, len(x), 0)]
+    return timeit.repeat(lambda: program.run(pool, step), number=1, repeat=2)[1] / len(matrices)
 
 
 def measure_products(

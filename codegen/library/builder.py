@@ -152,6 +152,7 @@ def _manifest(contents: Sequence[Contents], platform: Platform, formats: list[st
         "library": f"librowloom{platform.suffix}",
         "platform": platform.name,
         "formats": formats,
+        "executor": contents[0].executor(),
         "targets": {
             part.target.name: {
                 "features": part.target.features,

@@ -8,6 +8,7 @@ from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.library.units import Unit
 from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.schedules.formats import FORMATS, Format
+from rowloom.schedules.operators.catalog import executor_declarations, per_token_generators
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.division import FEW_TOKENS
 from rowloom.schedules.tiles.operands import (
@@ -40,6 +41,7 @@ class Contents:
         }
         self.operator_units = [
             self._unit("operators.vector:operator_kernels"),
+            *map(self._unit, per_token_generators()),
             self._unit("attention.kernels:attention_kernels", self.tiles),
         ]
         self.formats = [
@@ -55,6 +57,10 @@ class Contents:
         return {
             name: parameters for unit in self.operator_units for name, parameters in unit.signatures.items()
         }
+
+    def executor(self) -> dict[str, Any]:
+        """The declarations of a step's structures and operators."""
+        return executor_declarations(each for unit in self.operator_units for each in unit.declarations)
 
     def table(self) -> dict[str, Any]:
         members = {

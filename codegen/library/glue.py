@@ -52,6 +52,7 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         matmul_tile_names=[field.name for field in fields(MatmulTiles)],
         division_names=[field.name for field in fields(WorkDivision)],
         most_chunks=MOST_CHUNKS,
+        executor=contents[0].executor(),
         operators=contents[0].operators(),
         prototypes={unit.symbol(name): text for unit in units for name, text in unit.signatures.items()},
         sets=[part.table() for part in contents],

@@ -70,6 +70,11 @@ class Unit:
         """The C parameters of each kernel, once it is compiled."""
         return dict(json.loads(self.stem.with_suffix(".json").read_bytes()))
 
+    @property
+    def declarations(self) -> list[dict[str, Any]]:
+        """Of the executor's operators among its kernels, once it is compiled."""
+        return list(json.loads(self.stem.with_suffix(".operators").read_bytes()))
+
 
 class Compiler:
     """TVM in child processes: they work in parallel, and their memory is gone before a model loads."""

@@ -23,6 +23,7 @@ def compile_unit(unit: Unit, stem: Path, listings: bool) -> None:
     options = TARGETS[unit.target].llvm_options(unit.platform.llvm_triple)
     module = compile_kernels({unit.symbol(kernel.name): kernel for kernel in kernels}, options)
     texts = {".json": json.dumps({kernel.name: kernel.parameters for kernel in kernels})}
+    texts[".operators"] = json.dumps([kernel.declaration for kernel in kernels if kernel.declaration])
     if listings:
         stages = [stage for kernel in kernels for stage in kernel.stages if isinstance(stage, Stage)]
         texts[".tir"] = "\n\n".join(stage.function.script() for stage in stages)

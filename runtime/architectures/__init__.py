@@ -1,13 +1,14 @@
-"""One module for each value of `general.architecture`. Its `describe` lists the forward pass."""
+"""One module for each value of `general.architecture`. Its `describe` records the forward pass."""
 
 from collections.abc import Callable
 
 from rowloom.runtime.architectures import gemma3, llama, phi3, qwen2, qwen3, qwen3moe
 from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.nn.graph import Value
 from rowloom.runtime.nn.hyperparameters import USE_ADAPTER
 from rowloom.runtime.nn.network import Network
 
-ARCHITECTURES: dict[str, Callable[[Network], None]] = {
+ARCHITECTURES: dict[str, Callable[[Network], Value]] = {
     "gemma3": gemma3.describe,
     "llama": llama.describe,
     "phi3": phi3.describe,
@@ -17,7 +18,7 @@ ARCHITECTURES: dict[str, Callable[[Network], None]] = {
 }
 
 
-def architecture_of(file: GgufFile) -> Callable[[Network], None]:
+def architecture_of(file: GgufFile) -> Callable[[Network], Value]:
     name = file.text("general.architecture")
     if name not in ARCHITECTURES:
         raise file.error(

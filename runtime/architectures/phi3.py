@@ -1,17 +1,16 @@
-"""Phi-3 and Phi-4: Llama's block with stacked matrices, LongRoPE, and in some a partial rotation."""
+"""Phi-3 and Phi-4: Llama's block with stacked matrices, and in some LongRoPE or a sliding window."""
 
-from rowloom.runtime.native.operations import Epilogue
+from rowloom.runtime.nn.functional import swiglu
+from rowloom.runtime.nn.graph import Value
 from rowloom.runtime.nn.network import Network
 from rowloom.runtime.nn.rope import Pairing
 
 
-def describe(net: Network) -> None:
-    # Converters have written wrong windows into these files, so llama.cpp attends to the whole context.
-    net.sizes.ignore("attention.sliding_window")
-
-    rope = net.rope(Pairing.HALVES)
+def describe(net: Network) -> Value:
+    rope, window = net.rope(Pairing.HALVES), net.sizes.window()
     x = net.embed()
     for layer in net.layers():
-        layer.add(x, layer.attention(layer.norm("attn_norm", x), rope))
-        layer.add(x, layer.feed_forward(layer.norm("ffn_norm", x), Epilogue.SILU_GATE, stacked=True))
-    net.logits(net.norm("output_norm", x))
+        x = x + layer.attention(layer.norm("attn_norm", x), rope, window=window)
+        gate, up = layer.linears("ffn_up", layer.norm("ffn_norm", x), [layer.feed_forward_width] * 2)
+        x = x + layer.linear("ffn_down", swiglu(gate, up), x.width)
+    return net.logits(net.norm("output_norm", x))

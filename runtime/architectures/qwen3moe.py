@@ -1,11 +1,12 @@
 """Qwen3's mixture of experts: each token goes through a few of many small feed-forward networks."""
 
+from rowloom.runtime.nn.graph import Value
 from rowloom.runtime.nn.hyperparameters import MAX_EXPERTS, MAX_WIDTH
 from rowloom.runtime.nn.network import Network
 from rowloom.runtime.nn.rope import Pairing
 
 
-def describe(net: Network) -> None:
+def describe(net: Network) -> Value:
     sizes = net.sizes
     expert_width = sizes.count("expert_feed_forward_length", MAX_WIDTH, default=0, minimum=0) or (
         sizes.count("feed_forward_length", MAX_WIDTH) // sizes.count("expert_used_count", MAX_EXPERTS)
@@ -14,6 +15,7 @@ def describe(net: Network) -> None:
     rope = net.rope(Pairing.HALVES)
     x = net.embed()
     for layer in net.layers():
-        layer.add(x, layer.attention(layer.norm("attn_norm", x), rope, head_norms=True))
-        layer.add_experts(layer.norm("ffn_norm", x), expert_width)
-    net.logits(net.norm("output_norm", x))
+        x = x + layer.attention(layer.norm("attn_norm", x), rope, head_norms=True)
+        h = layer.norm("ffn_norm", x)
+        x = x + layer.experts(h, *layer.route(h), rows=expert_width)
+    return net.logits(net.norm("output_norm", x))

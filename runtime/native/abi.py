@@ -40,6 +40,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "pool_set": (None, c_void_p, c_int32, c_void_p, c_size_t),
     "pool_serve": (None, c_void_p, c_int32),
     "pool_dismiss": (None, c_void_p),
+    "run_step": (None, c_void_p, c_void_p),
+    "step_workspace": (None, c_void_p, c_int64, c_void_p),
     "pool_matmul": (None, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p),
 }
 

@@ -1,5 +1,7 @@
 """The metadata that sets a model's arithmetic. Every key is either used or known to change nothing."""
 
+from dataclasses import dataclass
+
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.gguf.header import DAMAGED
@@ -10,9 +12,11 @@ MAX_HEADS = 1 << 10
 MAX_HEAD_SIZE = 512
 MAX_EXPERTS = 1 << 10
 MAX_CONTEXT = 1 << 24
+MAX_COUNT = (1 << 32) - 1
 USE_ADAPTER = "run this model through the llama.cpp adapter"
 WEIGHT_TRANSFORMS = "prism.hadamard."  # the only keys without the architecture's name that change results
 
+OTHER_MODALITIES = ("vision.", "mm.", "audio.")  # keys of encoders whose tensors are in another file
 # Tensor shapes say the same, or the key concerns a part that the model lacks.
 DESCRIPTIVE = {
     "vocab_size",
@@ -45,12 +49,18 @@ NEUTRAL: dict[str, tuple[float, ...]] = {
     "nextn_predict_layers": (0,),
     "pooling_type": (0,),
     "residual_scale": (0, 1),
-    "rope.scaling.yarn_attn_factor": (1,),
-    "rope.scaling.yarn_beta_fast": (32,),
-    "rope.scaling.yarn_beta_slow": (1,),
-    "rope.scaling.yarn_log_multiplier": (0,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
     "use_parallel_residual": (False,),
 }
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of a layer's attention."""
+
+    count: int
+    kv_count: int
+    size: int
 
 
 class Hyperparameters:
@@ -63,26 +73,63 @@ class Hyperparameters:
 
         self.layers = self.count("block_count", MAX_LAYERS)
         self.width = self.count("embedding_length", MAX_WIDTH)
-        self.heads = self.count("attention.head_count", MAX_HEADS)
-        self.kv_heads = self.count("attention.head_count_kv", MAX_HEADS, self.heads)
-        self.head_size = self.count("attention.key_length", MAX_HEAD_SIZE, self.width // self.heads)
+        # Where layers differ, these are the largest.
+        self.heads = max(self.by_layer("attention.head_count", MAX_HEADS, minimum=0)) or 1
+        self.kv_heads = max(self.by_layer("attention.head_count_kv", MAX_HEADS, self.heads, minimum=0)) or 1
+        self.head_size = self._head_size("", self.width // self.heads)
         self.epsilon = self.number("attention.layer_norm_rms_epsilon", 0, 1)
-        self.trained_context = self.count("context_length", (1 << 32) - 1)
-        self.context = min(self.trained_context, MAX_CONTEXT) if context is None else context
-        if not 1 <= self.context <= MAX_CONTEXT:
+        self.trained_context = self._trained_context()
+        if context is not None and not 1 <= context <= MAX_CONTEXT:
             raise RowloomError(f"cannot hold a context of {context} tokens; choose 1 to {MAX_CONTEXT}")
-        if self.heads % self.kv_heads:
-            raise self.error("attention.head_count_kv", f"does not divide {self.heads} heads; {DAMAGED}")
-        if self.head_size % 2 or not 0 < self.head_size <= MAX_HEAD_SIZE:
-            problem = f"is {self.head_size}, not an even number from 2 to {MAX_HEAD_SIZE}; {USE_ADAPTER}"
-            raise self.error("attention.key_length", problem)
-        if self.count("attention.value_length", MAX_HEAD_SIZE, self.head_size) != self.head_size:
-            raise self.unsupported("attention.value_length")
+        # At positions that it never saw, a model writes nonsense.
+        self.context = min(self.trained_context, context or MAX_CONTEXT)
 
-    def count(self, key: str, maximum: int, default: int | None = None, minimum: int = 1) -> int:
-        if isinstance(self.raw(key), list):
+    def _trained_context(self) -> int:
+        """Files that turn YaRN on often keep the unscaled length as their `context_length`."""
+        stated = self.count("context_length", MAX_COUNT)
+        if self.raw("rope.scaling.type") not in ("yarn", "linear"):
+            return stated
+        original = self.count("rope.scaling.original_context_length", MAX_COUNT, 0, minimum=0)
+        return max(stated, int(original * self.number("rope.scaling.factor", 0, 1e6, 0.0)))
+
+    def _head_size(self, suffix: str, default: int) -> int:
+        key, value_key = f"attention.key_length{suffix}", f"attention.value_length{suffix}"
+        size = self.count(key, MAX_HEAD_SIZE, default)
+        if size % 2 or not 0 < size <= MAX_HEAD_SIZE:
+            raise self.error(key, f"is {size}, not an even number from 2 to {MAX_HEAD_SIZE}; {USE_ADAPTER}")
+        if self.count(value_key, MAX_HEAD_SIZE, size) != size:
+            raise self.unsupported(value_key)
+        return size
+
+    def heads_of(self, layer: int, suffix: str = "") -> Heads:
+        """With the suffix "_swa", the head size is that of the sliding-window layers."""
+        count = self.count("attention.head_count", MAX_HEADS, layer=layer)
+        kv_count = self.count("attention.head_count_kv", MAX_HEADS, count, layer=layer)
+        if count % kv_count:
+            raise self.error("attention.head_count_kv", f"does not divide {count} heads; {DAMAGED}")
+        return Heads(count, kv_count, self._head_size(suffix, self.head_size))
+
+    def count(
+        self, key: str, maximum: int, default: int | None = None, minimum: int = 1, layer: int | None = None
+    ) -> int:
+        """A whole number. With `layer`, the file may also list one for each layer."""
+        listed = self.raw(key)
+        if not isinstance(listed, list):
+            return self._file.integer(self._use(key), default, minimum=minimum, maximum=maximum)
+        if layer is None:
             raise self.error(key, f"is given layer by layer, which is not supported; {USE_ADAPTER}")
-        return self._file.integer(self._use(key), default, minimum=minimum, maximum=maximum)
+        self._use(key)
+        if len(listed) != self.layers or not isinstance(listed[layer], int):
+            raise self.error(key, f"does not hold a whole number for each layer; {DAMAGED}")
+        if not minimum <= listed[layer] <= maximum:
+            raise self.error(key, f"holds {listed[layer]}, outside {minimum} to {maximum}; {DAMAGED}")
+        return int(listed[layer])
+
+    def by_layer(self, key: str, maximum: int, default: int | None = None, minimum: int = 1) -> list[int]:
+        return [self.count(key, maximum, default, minimum, layer) for layer in range(self.layers)]
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._file.flag(self._use(key), default)
 
     def number(self, key: str, minimum: float, maximum: float, default: float | None = None) -> float:
         value = self._file.number(self._use(key), default)
@@ -96,16 +143,17 @@ class Hyperparameters:
     def raw(self, key: str) -> object:
         return self._file.metadata.get(self._prefix + key)
 
+    def pattern(self, key: str, period: int) -> list[bool]:
+        """A flag for each layer. Unless the file lists them, the last of every `period` layers is False."""
+        if isinstance(self.raw(key), list):
+            return [bool(flag) for flag in self.by_layer(key, 1, minimum=0)]
+        period = self.count(key, MAX_LAYERS, period)
+        return [(layer + 1) % period != 0 for layer in range(self.layers)]
+
     def windows(self, period: int) -> list[int]:
-        """Each layer's window. Unless the file says otherwise, one layer in `period` has none."""
-        key, window = "attention.sliding_window_pattern", self.window()
-        local = self.raw(key)
-        if not isinstance(local, list):
-            period = self.count(key, MAX_LAYERS, period)
-            local = [(index + 1) % period for index in range(self.layers)]
-        if len(local) != self.layers or not isinstance(local[0], int):
-            raise self.error(key, f"does not hold a flag for each layer; {DAMAGED}")
-        return [window if flag else 0 for flag in local]
+        """Each layer's window, or 0 where it sees the whole context."""
+        window = self.window()
+        return [window if local else 0 for local in self.pattern("attention.sliding_window_pattern", period)]
 
     def window(self) -> int:
         """How many positions a sliding window sees; 0 without one."""
@@ -125,7 +173,8 @@ class Hyperparameters:
                     f"the weights need {name[:100]!r}, which is not supported; {USE_ADAPTER}"
                 )
             key = name.removeprefix(self._prefix)
-            harmless = key == name or key in DESCRIPTIVE or value in NEUTRAL.get(key, ())
+            concerns_text = key != name and not key.startswith(OTHER_MODALITIES)
+            harmless = not concerns_text or key in DESCRIPTIVE or value in NEUTRAL.get(key, ())
             if not harmless and name not in self._read:
                 raise self.unsupported(key)
 

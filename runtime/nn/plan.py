@@ -1,111 +1,105 @@
-"""A model's operations with their memory: listed once, then run in one native call for each batch."""
+"""A graph with its memory: laid out once, then run in one native call for each batch."""
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rowloom.runtime.gguf.tensor import Tensor
 from rowloom.runtime.memory import CACHE_LINE, reserve
-from rowloom.runtime.native.kernels import Kernels
-from rowloom.runtime.native.kv_cache import KvCache
-from rowloom.runtime.native.operations import KINDS, Attend, Buffer, Linear, Operation, Step
+from rowloom.runtime.native.abi import Weights
+from rowloom.runtime.native.program import Operation, Program, Segment
 from rowloom.runtime.native.thread_pool import ThreadPool
-from rowloom.runtime.nn.rope import Rope
+from rowloom.runtime.nn.allocation import share_memory
+from rowloom.runtime.nn.fusion import optimize
+from rowloom.runtime.nn.graph import Buffer, Graph, Node, Value
 
 FLOAT = 4
-LEAST_CAPACITY = 8192  # positions; a whole 128K context may pass a limit on address space
+SMALLEST_HUGE = 1 << 18  # bytes that are worth a huge page
 
 
 class Plan:
-    """Its callers answer for every shape and address in the operations."""
+    """Computes `result` into the caller's memory. `kept` values can be read through `array` after a step."""
 
-    def __init__(self, kernels: Kernels, context: int, batch: int) -> None:
-        self.context = context
-        self.batch = min(batch, context)
-        self.for_outputs = False  # whether only tokens with logits need the operations added from now on
-        self._library = kernels.library
-        self._operations: list[Operation] = []
-        self._buffers: dict[tuple[str, int], Buffer] = {}
-        self._angles: dict[Rope, NDArray[np.float32]] = {}
-        self._held: list[object] = []
-        self._caches: list[KvCache] = []
-        self._capacity = self._shared_size = self._scratch_size = 0
-        self._step = Step(angles_position=-self.batch)
+    def __init__(self, graph: Graph, result: Value, batch: int, kept: Sequence[Value] = ()) -> None:
+        self.batch = batch
+        self._operators = graph.operators
+        results = [result, *kept]
+        self.nodes, self._places = share_memory(graph, optimize(graph, results), results)
+        self._arrays: dict[Buffer, NDArray[np.float32]] = {}
+        self._result = self._places[result.buffer]
+        self._result_rows: list[tuple[Any, int]] = []  # each structure that points into it, and how far
+        chains = self._chains()
+        operations = [
+            Operation(node.operator, self._arguments(node), node.outputs_only, chains.get(node, 0))
+            for node in self.nodes
+        ]
+        self._program = Program(graph.library, graph.operators, operations, batch)
 
-    def buffer(self, role: str, width: int) -> Buffer:
-        """Rows for a batch. All layers share the one of each role."""
-        if (role, width) not in self._buffers:
-            stride = (
-                -(-width * FLOAT // CACHE_LINE) | 1
-            ) * CACHE_LINE  # odd, to spread over the cache's sets
-            self._buffers[role, width] = Buffer(self._working_memory(self.batch * stride), stride, width)
-        return self._buffers[role, width]
+    def array(self, value: Value) -> NDArray[np.float32]:
+        """[batch, width]: the rows of an input, or of a kept value for the tokens that got logits."""
+        return self._memory(value.buffer)[:, value.offset : value.offset + value.size]
 
-    def angles(self, rope: Rope) -> Buffer:
-        pairs = len(rope.frequencies)
-        table = self._angles.setdefault(rope, np.empty((self.batch, 2, pairs), np.float32))
-        return Buffer(table.ctypes.data, table.strides[0], 2 * pairs)
+    def run(self, pool: ThreadPool, segments: Sequence[Segment], result: int) -> None:
+        """`result` is the address of a dense row for each token that gets logits."""
+        for rows, offset in self._result_rows:
+            rows.data = result + offset
+        self._program.run(pool, segments)
 
-    def add(self, arguments: ctypes.Structure, *together: Sequence[Linear]) -> None:
-        """Append an operation, which multiplies by each group of matrices in `together` at once."""
-        for linears in together:
-            shapes = [(linear.w.type, linear.w.cols, self.batch) for linear in linears]
-            self._need(
-                sum(self._library.rowloom_activations_size(*shape) for shape in shapes),
-                sum(self._library.rowloom_scratch_size(*shape) for shape in shapes),
-            )
-        self._held.append(arguments)
-        kind = KINDS.index(type(arguments))
-        self._operations.append(Operation(kind, self.for_outputs, ctypes.addressof(arguments)))
+    def _chains(self) -> dict[Node, int]:
+        """For the first of some consecutive per-token operations, how many follow it."""
+        chains: dict[Node, int] = {}
+        first = None
+        for node in self.nodes:
+            division = self._operators[node.operator].division
+            wide = node.results[0].width > self._operators.columns_per_item
+            if division == "driver" or (division == "columns" and wide):
+                first = None
+            elif first and first.outputs_only == node.outputs_only:
+                chains[first] += 1
+            else:
+                first, chains[node] = node, 0
+        return chains
 
-    def add_attention(self, arguments: Attend) -> None:
-        """Append attention over a new cache."""
-        cache = KvCache(self._library, arguments)
-        self._caches.append(cache)
-        self._need(cache.shared_size, cache.scratch_size)
-        self.add(arguments)
+    def _arguments(self, node: Node) -> Any:
+        settings = {name: _native(setting) for name, setting in node.settings.items()}
+        arguments = self._operators.arguments(node.operator, **settings)
+        for name, value in node.inputs.items():
+            self._point(getattr(arguments, name), value)
+        several = isinstance(arguments.y, ctypes.Array)
+        for index, value in enumerate(node.results):
+            self._point(arguments.y[index] if several else arguments.y, value)
+        return arguments
 
-    def finish(self, for_one: ThreadPool, for_several: ThreadPool) -> None:
-        """End the list, and take over the pools that run it, by the tokens in a batch."""
-        self._pools = for_one, for_several
-        for pool in self._pools:
-            pool.reserve(self._scratch_size)
-        self._step.operations = (Operation * len(self._operations))(*self._operations)
-        self._step.count = len(self._operations)
-        self._step.shared = self._working_memory(self._shared_size)
-        self._run_step = self._library["rowloom_run_step"]
-        self._run_step.argtypes = [ctypes.c_void_p, ctypes.POINTER(Step)]
-        self._run_step.restype = None
+    def _point(self, rows: Any, value: Value) -> None:
+        buffer, offset = value.buffer, FLOAT * value.offset
+        rows.width, rows.groups = value.width, value.groups
+        rows.group_stride = FLOAT * value.pitch if value.groups > 1 else 0
+        if buffer.constant is not None:
+            rows.data = buffer.constant.ctypes.data + offset
+        elif self._places.get(buffer) is self._result:
+            rows.stride = FLOAT * buffer.width
+            self._result_rows.append((rows, offset))
+        else:
+            memory = self._memory(buffer)
+            rows.data, rows.stride = memory.ctypes.data + offset, memory.strides[0]
 
-    def run(self, ids: int, tokens: int, position: int, logits: int, outputs: int) -> None:
-        """Evaluate one batch. `ids` and `logits` are addresses."""
-        if position + tokens > self._capacity:
-            capacity = min(self.context, max(LEAST_CAPACITY, 2 * (position + tokens)))
-            for cache in self._caches:
-                cache.grow(capacity, position)
-            self._capacity = capacity
-        step = self._step
-        if not 0 <= position - step.angles_position <= self.batch - tokens:
-            step.angles_position = -self.batch  # in case of an interrupt
-            for rope, table in self._angles.items():
-                rope.fill(table, position)
-            step.angles_position = position
-        step.ids, step.tokens, step.position = ids, tokens, position
-        step.logits, step.outputs = logits, outputs
-        pool = self._pools[tokens > 1]
-        pool.wake()
-        self._run_step(pool.pointer, step)
+    def _memory(self, buffer: Buffer) -> NDArray[np.float32]:
+        place = self._places.get(buffer, buffer)
+        if place not in self._arrays:
+            lines = -(-place.width * FLOAT // CACHE_LINE) | 1  # odd, to spread over the cache's sets
+            stride = FLOAT * place.width if buffer not in self._places else lines * CACHE_LINE
+            size = self.batch * stride
+            memory = reserve(size, "a batch's activations", "use a smaller batch", size >= SMALLEST_HUGE)
+            self._arrays[place] = memory.view(np.float32).reshape(self.batch, -1)
+        return self._arrays[place]
 
-    def close(self) -> None:
-        for pool in self._pools:
-            pool.close()
 
-    def _need(self, shared: int, scratch: int) -> None:
-        self._shared_size = max(self._shared_size, shared)
-        self._scratch_size = max(self._scratch_size, scratch)
-
-    def _working_memory(self, size: int) -> int:
-        memory = reserve(size, "a batch's activations", "use a smaller batch")
-        self._held.append(memory)
-        return memory.ctypes.data
+def _native(setting: object) -> object:
+    if isinstance(setting, list):
+        return [_native(each) for each in setting]
+    if isinstance(setting, Tensor):
+        return Weights.of(setting)
+    return setting.ctypes.data if isinstance(setting, np.ndarray) else setting

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.gguf.header import DAMAGED
-from rowloom.runtime.nn.hyperparameters import Hyperparameters
+from rowloom.runtime.nn.hyperparameters import MAX_COUNT, Hyperparameters
 from rowloom.runtime.nn.weights import WeightStore
 
 SCALINGS = ("none", "linear", "yarn", "longrope")
-YARN_TURNS = (32, 1)  # over the original context: faster pairs are kept, slower ones interpolated
 
 
 class Pairing(IntEnum):
@@ -27,12 +26,22 @@ class Rope:
     pairing: Pairing
     frequencies: NDArray[np.float64]  # radians per position, for each pair
     magnitude: float
+    # LongRoPE turns every position of a sequence by other frequencies once it is longer than the original.
+    original_length: int = 0
+    long_frequencies: NDArray[np.float64] | None = None
 
-    def fill(self, table: NDArray[np.float32], position: int) -> None:
-        """Write [positions][cosines, sines][pairs], from `position` on."""
-        angles = np.outer(np.arange(position, position + len(table)), self.frequencies)
-        table[:, 0] = self.magnitude * np.cos(angles)
-        table[:, 1] = self.magnitude * np.sin(angles)
+    @property
+    def rotary(self) -> int:
+        """How many leading elements of a head turn."""
+        return 2 * len(self.frequencies)
+
+    def table(self, positions: NDArray[np.float64], length: int) -> NDArray[np.float64]:
+        """For each position in a sequence of that length, every pair's cosine and then every pair's sine."""
+        frequencies = self.frequencies
+        if self.long_frequencies is not None and length > self.original_length:
+            frequencies = self.long_frequencies
+        angles = positions[:, None] * frequencies
+        return self.magnitude * np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
 
 
 def scaled_rope(sizes: Hyperparameters, weights: WeightStore, pairing: Pairing) -> Rope:
@@ -42,45 +51,67 @@ def scaled_rope(sizes: Hyperparameters, weights: WeightStore, pairing: Pairing) 
         raise sizes.unsupported("rope.scaling.type")
     factor = sizes.number("rope.scaling.factor", 0, 1e6, sizes.number("rope.scale_linear", 0, 1e6, 0.0))
     factor = factor if factor and scaling != "none" else 1.0
-    original = sizes.count("rope.scaling.original_context_length", (1 << 32) - 1, 0, minimum=0)
-    original = original or sizes.trained_context
 
-    plain = plain_rope(sizes, pairing, "rope.freq_base")
+    plain = plain_rope(sizes, pairing)
     pairs, magnitude = len(plain.frequencies), plain.magnitude
     interpolated = np.ones(pairs)
+    ramp, yarn_magnitude = _yarn_ramp(sizes, pairs), _yarn_magnitude(sizes, factor)
     if scaling == "yarn":
-        interpolated = _yarn_ramp(pairs, _base(sizes, "rope.freq_base"), original)
-        magnitude *= 1 + 0.1 * math.log(max(factor, 1))
+        interpolated, magnitude = ramp, magnitude * yarn_magnitude
     frequencies = plain.frequencies * (1 - interpolated + interpolated / factor)
-    return Rope(pairing, frequencies / _divisors(sizes, weights, pairs, original), magnitude)
+
+    def divided(name: str) -> NDArray[np.float64]:
+        return frequencies / weights.vector(f"{name}.weight", pairs, positive=True)
+
+    if "rope_freqs.weight" in weights:  # Llama 3's scaling, or the pairs that Gemma 4 leaves still
+        return Rope(pairing, divided("rope_freqs"), magnitude)
+    if "rope_factors_long.weight" in weights:
+        short, long = divided("rope_factors_short"), divided("rope_factors_long")
+        return Rope(pairing, short, magnitude, original_length(sizes), long)
+    return Rope(pairing, frequencies, magnitude)
 
 
-def plain_rope(sizes: Hyperparameters, pairing: Pairing, base_key: str) -> Rope:
-    """RoPE with positions as they are."""
-    rotary = sizes.count("rope.dimension_count", sizes.head_size, sizes.head_size)
+def plain_rope(sizes: Hyperparameters, pairing: Pairing, suffix: str = "", head_size: int = 0) -> Rope:
+    """RoPE with positions as they are. With the suffix "_swa", it is that of the sliding-window layers."""
+    head_size = head_size or sizes.head_size
+    key = f"rope.dimension_count{suffix}"
+    if sizes.raw(key) is None and head_size == sizes.head_size:
+        key = "rope.dimension_count"
+    rotary = sizes.count(key, head_size, head_size)
     if rotary % 2:
-        raise sizes.error("rope.dimension_count", f"is {rotary}, which is odd; {DAMAGED}")
-    frequencies = _base(sizes, base_key) ** (-np.arange(0, rotary, 2, dtype=np.float64) / rotary)
+        raise sizes.error(key, f"is {rotary}, which is odd; {DAMAGED}")
+    frequencies = _base(sizes, suffix) ** (-np.arange(0, rotary, 2, dtype=np.float64) / rotary)
     return Rope(pairing, frequencies, sizes.number("rope.scaling.attn_factor", 0, 1e3, 1.0))
 
 
-def _base(sizes: Hyperparameters, key: str) -> float:
-    return sizes.number(key, 1.001, 1e30, 10000.0)
+def original_length(sizes: Hyperparameters) -> int:
+    """The context before any scaling."""
+    original = sizes.count("rope.scaling.original_context_length", MAX_COUNT, 0, minimum=0)
+    return original or sizes.count("context_length", MAX_COUNT)
 
 
-def _yarn_ramp(pairs: int, base: float, original: int) -> NDArray[np.float64]:
-    fast, slow = (pairs * math.log(original / (turns * math.tau), base) for turns in YARN_TURNS)
-    low, high = max(0, math.floor(fast)), min(2 * pairs - 1, math.ceil(slow))
+def _base(sizes: Hyperparameters, suffix: str = "") -> float:
+    return sizes.number(f"rope.freq_base{suffix}", 1.001, 1e30, 10000.0)
+
+
+def _yarn_ramp(sizes: Hyperparameters, pairs: int) -> NDArray[np.float64]:
+    """How far each pair is interpolated: 0 if it turns often within the original context, 1 if seldom."""
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = sizes.number(f"rope.scaling.{key}", 1e-6, 1e6, default)
+        return pairs * math.log(original_length(sizes) / (turns * math.tau), _base(sizes))
+
+    low, high = pair_that_turns("yarn_beta_fast", 32.0), pair_that_turns("yarn_beta_slow", 1.0)
+    if sizes.flag("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(0, low), min(2 * pairs - 1, high)
     return np.clip((np.arange(pairs, dtype=np.float64) - low) / max(0.001, high - low), 0, 1)
 
 
-def _divisors(sizes: Hyperparameters, weights: WeightStore, pairs: int, original: int) -> NDArray[np.float32]:
-    """Llama 3 stores a divisor for each pair. LongRoPE stores two sets, and the context's size picks one."""
-    if "rope_freqs.weight" in weights:
-        return weights.vector("rope_freqs.weight", pairs, positive=True)
-    if "rope_factors_long.weight" not in weights:
-        return np.ones(pairs, np.float32)
-    long, short = (
-        weights.vector(f"rope_factors_{name}.weight", pairs, positive=True) for name in ("long", "short")
-    )
-    return long if sizes.context > original else short
+def _yarn_magnitude(sizes: Hyperparameters, factor: float) -> float:
+    # Converters write two settings to this key. One is the magnitude itself, which YaRN never puts under 1.
+    # The other is vLLM's correction, as in DeepSeek-R1-0528-Qwen3-8B: transformers and llama.cpp ignore it.
+    stated = sizes.number("rope.scaling.yarn_attn_factor", 0, 1e3, 1.0)
+    damping = sizes.number("rope.scaling.yarn_log_multiplier", 0, 1e3, 0.0)
+    growth = 0.1 * math.log(max(factor, 1))
+    return stated if stated > 1 else (1 + growth) / (1 + damping * growth)

@@ -13,6 +13,7 @@ from rowloom.runtime.gguf.header import DAMAGED
 from rowloom.runtime.gguf.tensor import Tensor
 from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.runtime.native.kernels import Kernels
+from rowloom.runtime.native.thread_pool import starting_threads
 from rowloom.runtime.nn.hyperparameters import USE_ADAPTER
 
 PIECE_BYTES = 2 << 20  # each thread holds one piece twice while it repacks
@@ -64,12 +65,13 @@ class WeightStore:
             raise self._file.error(f"tensor {name!r} has {rows} rows, over the limit of {maximum}; {DAMAGED}")
         return rows
 
-    def vector(self, name: str, size: int, positive: bool = False) -> NDArray[np.float32]:
-        stored = self._take(name, (size,))
+    def vector(self, name: str, *shape: int, positive: bool = False) -> NDArray[np.float32]:
+        """A small tensor's values, end to end. The shape is GGUF's, with the fastest axis first."""
+        stored = self._take(name, shape)
         if stored.type.name == "F32":
             values = stored.data.view(np.float32).copy()
         else:
-            values = self._kernels.dequantize(self._supported(stored).matrix())[0]
+            values = self._kernels.dequantize(self._supported(stored).matrix()).ravel()
         stored.release()
         valid = np.isfinite(values) & (values > 0 if positive else True)
         if not valid.all():
@@ -83,48 +85,53 @@ class WeightStore:
 
     def matrices(self, name: str, rows: Sequence[int], cols: int) -> list[Tensor]:
         """The parts of a matrix that stacks several, with so many rows each."""
-        stored = self._supported(self._take(name, (cols, sum(rows))))
-        if any(count % stored.type.interleave for count in rows):
-            raise self._file.error(
-                f"tensor {name!r} interleaves rows of different matrices; run `codegen repack --undo`"
-            )
-        return [self._place(stored, sum(rows[:i]), count, 1) for i, count in enumerate(rows)]
+        stored = self._stackable(self._take(name, (cols, sum(rows))), rows)
+        return [self._place(stored, sum(rows[:i]), count, count) for i, count in enumerate(rows)]
 
-    def experts(self, name: str, experts: int, rows: int, cols: int) -> Tensor:
-        """The first of `experts` matrices that follow one another in memory."""
-        return self._place(self._supported(self._take(name, (cols, rows, experts))), 0, rows, experts)
+    def experts(self, name: str, experts: int, rows: Sequence[int], cols: int) -> list[Tensor]:
+        """The parts of the first of `experts` matrices that follow one another in memory."""
+        stored = self._stackable(self._take(name, (cols, sum(rows), experts)), rows)
+        first = self._place(stored, 0, math.gcd(*rows), experts * sum(rows))
+        return [_rows(first, sum(rows[:i]), count) for i, count in enumerate(rows)]
+
+    def ignore(self, name: str) -> None:
+        """The file may hold this tensor, which changes nothing."""
+        self._unused.pop(name, None)
 
     def refuse_unused(self) -> None:
         for name in self._unused:
             raise self._file.error(f"tensor {name!r} has no place in this architecture; {USE_ADAPTER}")
 
-    def fill(self, threads: int, progress: Callable[[float], None]) -> list[object]:
-        """Repack, dropping the file's pages on the way, and return the owners of all memory handed out."""
+    def fill(self, threads: int, progress: Callable[[float], None]) -> None:
+        """Repack, dropping the file's pages on the way. The store keeps all that it handed out alive."""
         pieces = [piece for job in self._pending for piece in job.pieces()]
         pool = ThreadPoolExecutor(threads)
         try:
-            for _ in pool.map(self._fill_piece, pieces):
+            with starting_threads(threads):
+                filled = pool.map(self._fill_piece, pieces)
+            for _ in filled:
                 progress(1 / len(pieces))
         finally:
             pool.shutdown(cancel_futures=True)
         for job in self._pending:  # a page fault also maps pages nearby, which were dropped before
             job.release()
-        return self._held
+        self._pending = []
 
     def _fill_piece(self, piece: _Repacking) -> None:
         self._kernels.repack(piece.source, piece.target.type, out=piece.target.data)
         piece.release()
 
-    def _place(self, stored: StoredTensor, first_row: int, rows: int, copies: int) -> Tensor:
+    def _place(self, stored: StoredTensor, first_row: int, rows: int, total_rows: int) -> Tensor:
+        """Some rows of a tensor, in a layout in which every `rows` of them are a matrix."""
         cols = stored.shape[0]
-        whole = _rows(stored.matrix(), first_row, rows * copies)
+        whole = _rows(stored.matrix(), first_row, total_rows)
         layout = self._kernels.fastest_layout(_rows(whole, 0, rows)) if self._repack else stored.type
         if layout != stored.type:
             target = Tensor(self._allocate(whole.data.size), layout, whole.rows, cols)
             self._pending.append(_Repacking(stored, first_row * stored.type.row_bytes(cols), whole, target))
             whole = target
         self._held.append(whole)
-        return _rows(whole, 0, rows)
+        return whole
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
         if self._free is None:
@@ -147,6 +154,13 @@ class WeightStore:
             )
         self._unused.pop(name, None)
         self._held.append(stored)
+        return stored
+
+    def _stackable(self, stored: StoredTensor, rows: Sequence[int]) -> StoredTensor:
+        if any(count % self._supported(stored).type.interleave for count in rows):
+            raise self._file.error(
+                f"tensor {stored.name!r} interleaves rows of different matrices; run `codegen repack --undo`"
+            )
         return stored
 
     def _supported(self, stored: StoredTensor) -> StoredTensor:

@@ -1,1 +1,1 @@
-"""Operators other than matrix products and attention."""
+"""The operators that a model's step is made of, each declared once."""

@@ -1,4 +1,4 @@
-"""Operators on float vectors of any length."""
+"""Kernels on float vectors of any length, which the C API and the drivers call and models do not."""
 
 from collections.abc import Callable
 from operator import add
@@ -7,9 +7,8 @@ from tvm import te, tirx
 
 from rowloom.schedules.microkernel.dots import Dot
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tir import functions
 from rowloom.schedules.tir.lowering import Kernel, View
-from rowloom.schedules.tir.vector_loops import Reductions, elementwise, scalar, vector
+from rowloom.schedules.tir.vector_loops import Reductions, elementwise, reduction_widths, scalar, vector
 from rowloom.schedules.tir.vectors import Expr, convert, view_as
 
 
@@ -20,28 +19,15 @@ def operator_kernels(target: Target) -> list[Kernel]:
 def _elementwise_kernels(target: Target) -> list[Kernel]:
     n = te.var("n", "int64")
     x, other = vector("x", n), vector("other", n)
-    value, epsilon = te.var("value", "float32"), te.var("epsilon", "float32")
+    value = te.var("value", "float32")
 
     def kernel(name: str, extra: str, element: Callable[[Expr], Expr], result: str = "float") -> Kernel:
         parameters = f"const float *x, {extra}{result} *y, int64_t n"
         return Kernel(name, parameters, elementwise(element, n, (target.lanes, 1)), aliased=True)
 
-    with_other, with_value = "const float *other, ", "float value, "
-    inverse_rms = 1.0 / te.sqrt(value / convert("float32", n) + epsilon)
     return [
-        kernel("vector_add", with_other, lambda i: x(i) + other(i)),
-        kernel("vector_scale", with_value, lambda i: x(i) * value),
-        kernel("vector_divide", with_value, lambda i: x(i) * (1.0 / value)),
-        kernel("vector_add_scaled", with_value + with_other, lambda i: x(i) * value + other(i)),
-        kernel("shifted_exp", with_value, lambda i: functions.exp(x(i) - value)),
-        kernel("silu", "", lambda i: functions.silu(x(i))),
-        kernel("silu_gate", with_other, lambda i: functions.silu(x(i)) * other(i)),
-        kernel("gelu_gate", with_other, lambda i: functions.gelu(x(i)) * other(i)),
-        kernel("soft_cap", with_value, lambda i: functions.soft_cap(x(i), value)),
-        # `value` is the sum of x's squares.
-        kernel(
-            "normalize", f"{with_other}{with_value}float epsilon, ", lambda i: x(i) * inverse_rms * other(i)
-        ),
+        kernel("vector_divide", "float value, ", lambda i: x(i) * (1.0 / value)),
+        kernel("vector_add_scaled", "float value, const float *other, ", lambda i: x(i) * value + other(i)),
         kernel("f32_to_bf16", "", lambda i: target.primitives.float_to_bf16(x(i)), "uint16_t"),
     ]
 
@@ -49,8 +35,7 @@ def _elementwise_kernels(target: Target) -> list[Kernel]:
 def _reduction_kernels(target: Target) -> list[Kernel]:
     n = te.var("n", "int64")
     a, b = vector("a", n), vector("b", n)
-    # Four vectors at a time hide the latency of an addition.
-    widths = (4 * target.lanes, target.lanes, 1)
+    widths = reduction_widths(target.lanes)
 
     def kernel(name: str, inputs: str, result: Callable[[Reductions], Expr], **views: View) -> Kernel:
         reductions = Reductions()
@@ -67,7 +52,6 @@ def _reduction_kernels(target: Target) -> list[Kernel]:
 
     lowest = tirx.const(float("-inf"), "float32")
     return [
-        kernel("vector_sum", "const float *a", lambda r: r.total(lambda i: a(i), n, widths)),
         kernel("vector_max", "const float *a", lambda r: r.reduce(lambda i: a(i), n, widths, te.max, lowest)),
         kernel(
             "dot_f32", "const float *a, const float *b", lambda r: r.total(lambda i: a(i) * b(i), n, widths)

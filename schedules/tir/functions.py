@@ -66,21 +66,16 @@ def rough_exp2(x: Expr) -> Expr:
     return named(x, lambda x: named(x + ROUNDER, lambda n: from_parts(x, n)))
 
 
-def _times_sigmoid(x: Expr, argument: Expr) -> Expr:
+def times_sigmoid(x: Expr, argument: Expr) -> Expr:
     # The quotient is zero long before the bound, which only spares -inf from becoming NaN.
     return at_least(x, -104.0) / (exp(-argument) + 1.0)
 
 
 def silu(x: Expr) -> Expr:
-    return _times_sigmoid(x, x)
+    return times_sigmoid(x, x)
 
 
 def gelu(x: Expr) -> Expr:
     """The tanh form."""
     factor = 2 * math.sqrt(2 / math.pi)
-    return _times_sigmoid(x, x * (x * x * (0.044715 * factor) + factor))
-
-
-def soft_cap(x: Expr, cap: Expr) -> Expr:
-    """cap * tanh(x / cap)"""
-    return cap - 2.0 * cap / (exp(x * (2.0 / cap)) + 1.0)
+    return times_sigmoid(x, x * (x * x * (0.044715 * factor) + factor))

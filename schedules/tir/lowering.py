@@ -46,6 +46,15 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """Stages that run as many times as the parameter `count` says. They see the turn as `variable`."""
+
+    variable: str
+    count: str
+    stages: Sequence["Stage | Loop"]
+
+
+@dataclass(frozen=True)
 class Kernel:
     """`void name(parameters)`, which runs its stages in order. Variables bind to parameters by name.
 
@@ -54,8 +63,10 @@ class Kernel:
 
     name: str
     parameters: str  # as in C: "const float *x, float *y, int32_t n"
-    stages: Sequence[Stage | Callable[[Parameters], list[Any]]]  # or what gives statements directly
+    stages: Sequence[Stage | Loop | Callable[[Parameters], list[Any]]]  # or what gives statements directly
     aliased: bool = False  # memory written through one pointer may be read through another
+    scalars: Mapping[str, str] = field(default_factory=dict)  # the types of values passed between stages
+    declaration: Mapping[str, Any] | None = None  # of the operator that it computes, if the executor runs it
 
 
 _EXPOSE_VECTORS = tvm.transform.Sequential(
@@ -126,10 +137,32 @@ def _bind(stage: Stage, parameters: Parameters, target: Any) -> list[Any]:
     return [*declarations, stage.expand(body, parameters) if stage.expand else body]
 
 
+def _statements(stages: Sequence[Any], parameters: Parameters, target: Any) -> list[Any]:
+    statements = []
+    for stage in stages:
+        if isinstance(stage, Stage):
+            statements += _bind(stage, parameters, target)
+        elif isinstance(stage, Loop):
+            count = parameters[stage.count]
+            turn = tirx.Var(stage.variable, count.ty)
+            body = tirx.SeqStmt(_statements(stage.stages, {**parameters, stage.variable: turn}, target))
+            statements.append(tirx.For(turn, tirx.const(0, count.ty.dtype), count, tirx.ForKind.SERIAL, body))
+        else:
+            statements += stage(parameters)
+    return statements
+
+
 def lower(kernel: Kernel, symbol: str, target: Any) -> Any:
     parameters = _parameters(kernel)
-    bodies = [_bind(s, parameters, target) if isinstance(s, Stage) else s(parameters) for s in kernel.stages]
-    body = [statement for statements in bodies for statement in statements]
+    cells = {
+        name: tirx.decl_buffer((1,), dtype, name, scope="local", layout=None)
+        for name, dtype in kernel.scalars.items()
+    }
+    pointers = {name: cell.data for name, cell in cells.items()}
+    body = [
+        *map(tirx.AllocBuffer, cells.values()),
+        *_statements(kernel.stages, parameters | pointers, target),
+    ]
     attributes = {
         "target": target,
         "global_symbol": symbol,

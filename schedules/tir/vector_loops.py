@@ -47,6 +47,11 @@ def runs(n: Expr, widths: Sequence[int]) -> list[tuple[Expr, Expr, int]]:
     return [(start, rest // width, width) for start, rest, width in zip(starts, left, widths, strict=True)]
 
 
+def reduction_widths(lanes: int) -> tuple[int, ...]:
+    """Four vectors at a time hide the latency of an addition."""
+    return (4 * lanes, lanes, 1)
+
+
 def elementwise(
     element: Callable[[Expr], Expr],
     n: Expr,

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from rowloom.runtime.memory import reserve
-from rowloom.runtime.native.operations import Attend
 from rowloom.runtime.native.thread_pool import ThreadPool
-from single_operation import buffer_of, lone_pool, run_operation
+from single_operation import SingleOperation, lone_pool
 
 ADJACENT, NEOX = 0, 1
 TOLERANCE = 2e-3  # of a head's length; rounding the result alone to bf16 would cost as much
@@ -39,33 +38,33 @@ class Sequence:
         self.y, self.norms = library.zeros(self.q.shape, np.float32), random(2)
         turns = np.arange(length)[:, None] * np.geomspace(1, 1e-4, layer.rotary // 2)
         self.angles = library.put(np.stack([np.cos(turns), np.sin(turns)], 1).astype(np.float32))
-        sizes = library.zeros(3, np.int64)
-        library.call("rowloom_attention_sizes", library.structure(self.arguments(0)), length, sizes)
+        cache_size = library.call("rowloom_kv_cache_size", layer.kv_heads, layer.head_size, length)
+        sizes = [cache_size, *self.operation(0).workspace(length)]
         self.cache, self.shared = (library.put(np.full(size + 64, 255, np.uint8)) for size in sizes[:2])
         self.pool = pool(library, int(sizes[2]))
 
-    def arguments(self, position):
+    def operation(self, position, skipped=0):
         shape = {name: value for name, value in vars(self.layer).items() if name != "normed"}
-        rows = {name: buffer_of(getattr(self, name)[position:]) for name in ("q", "k", "v", "y", "angles")}
+        rows = {name: getattr(self, name)[position:] for name in ("k", "v", "angles")}
+        rows |= {name: getattr(self, name)[min(position + skipped, len(self.q) - 1) :] for name in "qy"}
         q_norm, k_norm = (norm.ctypes.data if self.layer.normed else None for norm in self.norms)
-        return Attend(
-            **shape, **rows, scale=self.layer.head_size**-0.5, epsilon=1e-6, q_norm=q_norm, k_norm=k_norm
+        return SingleOperation(
+            self.library,
+            "attend",
+            **shape,
+            **rows,
+            scale=self.layer.head_size**-0.5,
+            epsilon=1e-6,
+            q_norm=q_norm,
+            k_norm=k_norm,
         )
 
     def run(self, *batches, position=0, outputs=None):
         """Attend for batches of these sizes, and return their rows of the result."""
         first = position
         for tokens in batches:
-            arguments = self.arguments(position)
-            arguments.cache = self.cache.ctypes.data
-            step = {"tokens": tokens, "outputs": tokens if outputs is None else outputs, "position": position}
-            run_operation(
-                self.library,
-                self.pool,
-                arguments,
-                shared=self.shared.ctypes.data,
-                angles_position=position,
-                **step,
+            self.operation(position, 0 if outputs is None else tokens - outputs).run(
+                tokens, position, outputs, [self.cache.ctypes.data], self.pool, self.shared
             )
             position += tokens
         assert (self.cache[-64:] == 255).all() and (self.shared[-64:] == 255).all()

@@ -1,13 +1,11 @@
 """The vector operators of every target, against NumPy in float64."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
 from rowloom.runtime.native.abi import Weights
-from rowloom.runtime.native.operations import Cap, Epilogue, Linear, Project
-from single_operation import buffer_of, lone_pool, run_operation
+from rowloom.runtime.native.operators import Operators
+from single_operation import SingleOperation
 
 # Around every width that a loop has.
 LENGTHS = [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 80, 127, 129, 130, 576, 4099]
@@ -124,30 +122,69 @@ def test_dot(library, kind):
         assert abs(result[0] - products.sum()) <= 3e-7 * abs(products).sum()
 
 
-def test_soft_cap(library):
-    x = np.append(normal(99, 40), np.float32([np.inf, -np.inf, 0]))
-    y = library.put(x[None])
-    run_operation(library, lone_pool(library, 0), Cap(buffer_of(y), 30), tokens=1, outputs=1)
-    np.testing.assert_allclose(y[0], 30 * np.tanh(x.astype(float) / 30), atol=1e-5)
+def run(library, name, width=None, dtype=np.float32, **arguments):
+    """A per-token operator's result for one token."""
+    rows = {key: library.put(x[None]) if isinstance(x, np.ndarray) else x for key, x in arguments.items()}
+    y = library.zeros((1, width or len(next(iter(arguments.values())))), dtype)
+    SingleOperation(library, name, y=y, **rows).run(1)
+    return y[0]
 
 
-@pytest.mark.parametrize("finish", [Epilogue.SILU_GATE, Epilogue.GELU_GATE])
-def test_gates(library, finish):
+def sigmoid(x):
+    return (1 + np.tanh(x.astype(float) / 2)) / 2
+
+
+@pytest.mark.parametrize("n", [99, 40000])
+def test_soft_cap(library, n):
+    x = np.append(normal(n, 40), np.float32([np.inf, -np.inf, 0]))
+    np.testing.assert_allclose(run(library, "soft_cap", x=x, cap=30), 30 * np.tanh(x / 30.0), atol=1e-5)
+
+
+GATES = {
+    "multiply": lambda gate, up: gate * up,
+    "silu_gate": lambda gate, up: gate * sigmoid(gate) * up,
+    "gelu_gate": lambda gate, up: gate * sigmoid(np.sqrt(8 / np.pi) * (gate + 0.044715 * gate**3)) * up,
+    "clamped_gate": lambda gate, up: (
+        gate.clip(max=7) * sigmoid(1.702 * gate.clip(max=7)) * (up.clip(-7, 7) + 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_gates_alone_and_as_epilogues(library, name):
     """Two halves of an identity matrix pass the gate's inputs on unchanged."""
-    n = 48
-    x, y = library.put(normal(2 * n)[None]), library.zeros((1, n), np.float32)
+    n, declaration = 50, Operators(library.manifest)[name]
+    x, y = library.put(normal(2 * n, 6)[None]), library.zeros((1, n), np.float32)
     halves = np.split(library.put(np.eye(2 * n, dtype=np.float32)), 2)
-    linears = [Linear(Weights(0, half.ctypes.data, n, 2 * n), y=buffer_of(y)) for half in halves]
-    scratch, shared = (
-        2 * library.call(f"rowloom_{what}_size", 0, 2 * n, 1, result=ctypes.c_size_t)
-        for what in ("scratch", "activations")
-    )
-    project = Project(buffer_of(x), finish=finish, count=2, linears=(Linear * 3)(*linears))
-    step = {"shared": library.zeros(shared).ctypes.data, "tokens": 1, "outputs": 1}
-    run_operation(library, lone_pool(library, scratch), project, **step)
-    gate, up = np.split(x[0].astype(float), 2)
-    inner = gate / 2 if finish == Epilogue.SILU_GATE else np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)
-    np.testing.assert_allclose(y[0], gate / 2 * (1 + np.tanh(inner)) * up, rtol=1e-6, atol=1e-7)
+    w = [Weights(0, half.ctypes.data, n, 2 * n) for half in halves]
+    SingleOperation(library, "project", x=x, y=[y, y], w=w, count=2, gated=True, gate=declaration.kind).run(1)
+    np.testing.assert_allclose(y[0], GATES[name](*np.split(x[0].astype(float), 2)), rtol=2e-6, atol=1e-6)
+    inputs = dict(zip(declaration.fields, np.split(x[0], 2), strict=False))
+    assert np.array_equal(run(library, name, **inputs), y[0])
+
+
+def test_sigmoid_and_scaling(library):
+    x = np.append(normal(70, 9), np.float32([np.inf, -np.inf]))
+    np.testing.assert_allclose(run(library, "sigmoid", x=x), sigmoid(x), rtol=1e-6, atol=1e-12)
+    assert np.array_equal(run(library, "scale_by", x=x, factor=np.float32([3])), 3 * x)
+
+
+@pytest.mark.parametrize(("experts", "used"), [(1, 1), (5, 5), (32, 4), (131, 8), (256, 20)])
+def test_routing(library, experts, used):
+    scores = normal(experts).round() + np.float32(0)  # with ties, and no negative zero
+    ids = run(library, "top_k", used, np.int32, scores=scores)
+    assert ids.tolist() == np.argsort(-scores, kind="stable")[:used].tolist()
+    assert np.array_equal(run(library, "take", indices=ids, values=scores), scores[ids])
+
+    scores[::2], scores[1::3] = np.nan, -np.nan
+    ids = run(library, "top_k", used, np.int32, scores=scores)
+    assert len(set(ids.tolist()) & set(range(experts))) == used
+
+
+def test_weighted_sum(library):
+    start, parts, weights = normal(37), normal(3 * 37), normal(3)
+    y = run(library, "weighted_sum", start=start, parts=parts, weights=weights)
+    np.testing.assert_allclose(y, start + weights.astype(float) @ parts.reshape(3, 37), atol=1e-5)
 
 
 def test_bad_arguments_are_refused(library):

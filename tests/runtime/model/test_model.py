@@ -45,7 +45,7 @@ def test_rewinding_forgets_the_rest(model):
 def test_a_growing_cache_keeps_its_contents(model, path, kernels, monkeypatch):
     parts = [TOKENS[:3], TOKENS, [1], TOKENS * 2, TOKENS, TOKENS]
     expected = [model.evaluate(part) for part in parts]
-    monkeypatch.setattr("rowloom.runtime.nn.plan.LEAST_CAPACITY", 1)
+    monkeypatch.setattr("rowloom.runtime.native.kv_cache.LEAST_CAPACITY", 1)
     with Model.load(path, kernels) as growing:
         assert np.array_equal([growing.evaluate(part) for part in parts], expected)
 
@@ -181,10 +181,15 @@ ONES = np.ones(128, np.float32)
         ({"llama.attention.value_length": 16}, {}, "value_length = 16"),
         ({"llama.final_logit_softcapping": 30.0}, {}, "final_logit_softcapping"),
         ({"llama.rope.scaling.type": "dynamic"}, {}, "rope.scaling.type = 'dynamic'"),
-        ({"llama.rope.scaling.yarn_beta_fast": 16.0}, {}, "yarn_beta_fast"),
+        ({"llama.rope.scaling.yarn_ext_factor": 0.5}, {}, "yarn_ext_factor"),
         ({"llama.next_year": [1, 2]}, {}, "llama.next_year"),
         ({"prism.hadamard.version": 1}, {}, "prism.hadamard.version"),
-        ({"llama.attention.head_count_kv": [2, 1]}, {}, "head_count_kv is given layer by layer"),
+        (
+            {"llama.attention.head_count_kv": [2, 1, 1]},
+            {},
+            "head_count_kv does not hold a whole number for each",
+        ),
+        ({"llama.embedding_length": [128, 128]}, {}, "embedding_length is given layer by layer"),
         ({"llama.attention.head_count_kv": 3}, {}, "does not divide 4 heads"),
         ({"llama.attention.head_count": 0}, {}, "head_count is 0"),
         ({"llama.rope.dimension_count": 34}, {}, "dimension_count is 34"),
@@ -198,7 +203,7 @@ ONES = np.ones(128, np.float32)
             {},
             r"shape \[128, 160\], where the metadata implies \[128, 192",
         ),
-        ({}, {"blk.0.ffn_up.bias": np.ones(160, np.float32)}, "'blk.0.ffn_up.bias' has no place"),
+        ({}, {"blk.0.ffn_norm.bias": ONES}, "'blk.0.ffn_norm.bias' has no place"),
         ({}, {"blk.0.attn_q.bias": ONES[:64]}, "'blk.0.attn_q.bias' has the shape"),
         ({}, {"output.weight": np.ones((300, 128), np.float32)}, "'output.weight' has the shape"),
         ({}, {"output.weight": (26, (128, 301), bytes(4 * 128 * 301))}, "'output.weight' is I32"),

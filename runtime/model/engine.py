@@ -1,0 +1,119 @@
+"""What the sequences of one model share: the weights, the plan and the threads."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowloom.runtime.architectures import architecture_of
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.model.context import Context
+from rowloom.runtime.native.kernels import Kernels
+from rowloom.runtime.native.program import Segment
+from rowloom.runtime.native.thread_pool import ThreadPool
+from rowloom.runtime.nn.hyperparameters import Hyperparameters
+from rowloom.runtime.nn.network import Network
+from rowloom.runtime.nn.plan import Plan
+from rowloom.runtime.nn.weights import WeightStore
+
+FEW_TOKENS = 16  # up to here, a step is bound by memory as generation is, and runs on the same threads
+
+
+class Pools(NamedTuple):
+    generation: ThreadPool
+    prompt: ThreadPool
+
+
+class Request(NamedTuple):
+    """Tokens to append to a context. The last `outputs` of them get logits."""
+
+    context: Context
+    ids: list[int]
+    outputs: int
+
+
+class _Part(NamedTuple):
+    """As much of a request as goes into one step."""
+
+    context: Context
+    ids: list[int]
+    outputs: int
+    final_length: int  # of the sequence, once the whole request is done
+
+
+class Engine:
+    """It checks nothing about tokens, and runs one call at a time.
+
+    Two engines of one file have the same memories, so each can continue the other's contexts.
+    """
+
+    def __init__(
+        self, file: GgufFile, weights: WeightStore, kernels: Kernels, context: int | None, batch: int
+    ) -> None:
+        """Lay out the model. It can run once `weights` are filled."""
+        describe = architecture_of(file)
+        self.sizes = Hyperparameters(file, context)
+        network = Network(self.sizes, weights, kernels)
+        logits = describe(network)
+        self.sizes.refuse_unread()
+        weights.refuse_unused()
+
+        graph = network.graph
+        self.vocabulary, self.turning_length = network.vocabulary, graph.turning_length
+        self.plan = Plan(graph, logits, min(batch, self.sizes.context))
+        graph.nodes.clear()  # they refer back to the graph, and the cycle would keep the weights past `close`
+        self._weights = weights
+        self._memory_factories = list(graph.memories.values())
+        self._most_segments = graph.operators.most_segments
+        self._ids = self.plan.array(network.ids).view(np.int32)[:, 0]
+        self._tables = [(table, self.plan.array(rows)) for table, rows in graph.position_tables.items()]
+
+    def new_context(self) -> Context:
+        return Context([create() for create in self._memory_factories])
+
+    def evaluate(self, pools: Pools, requests: Sequence[Request]) -> NDArray[np.float32]:
+        """The logits of all requests, one after another. No two requests may name the same context."""
+        logits = np.empty((sum(request.outputs for request in requests), self.vocabulary), np.float32)
+        address = logits.ctypes.data
+        for parts in self._steps(requests):
+            self._step(pools, parts, address)
+            address += logits.strides[0] * sum(part.outputs for part in parts)
+        for context, ids, outputs in requests:
+            if outputs < len(ids):
+                context.checkpoint()
+        return logits
+
+    def _steps(self, requests: Sequence[Request]) -> Iterator[list[_Part]]:
+        parts: list[_Part] = []
+        room = self.plan.batch
+        for context, new_ids, outputs in requests:
+            final_length = len(context.tokens) + len(new_ids)
+            turned = self.turning_length is not None and final_length > self.turning_length
+            context.restore(context.evaluated if turned == context.turned else 0)
+            context.turned = turned
+            ids, start = context.tokens[context.evaluated :] + new_ids, 0
+            while start < len(ids):
+                end = min(start + room, len(ids))
+                wanted = max(0, end - max(start, len(ids) - outputs))
+                parts.append(_Part(context, ids[start:end], wanted, final_length))
+                room, start = room - (end - start), end
+                if not room or len(parts) == self._most_segments:
+                    yield parts
+                    parts, room = [], self.plan.batch
+        if parts:
+            yield parts
+
+    def _step(self, pools: Pools, parts: Sequence[_Part], logits: int) -> None:
+        segments, row = [], 0
+        for context, ids, outputs, final_length in parts:
+            position, count = context.evaluated, len(ids)
+            self._ids[row : row + count] = ids
+            positions = np.arange(position, position + count, dtype=np.float64)
+            for table, rows in self._tables:
+                rows[row : row + count] = table(positions, final_length)
+            segments.append(Segment(position, count, outputs, context.begin_step(count)))
+            row += count
+        self.plan.run(pools.generation if row <= FEW_TOKENS else pools.prompt, segments, logits)
+        for part in parts:
+            part.context.end_step(part.ids)

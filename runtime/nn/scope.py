@@ -1,0 +1,57 @@
+"""The smallest parts of a model. Each checks its tensors against the shapes that it expects."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowloom.runtime.gguf.tensor import Tensor
+from rowloom.runtime.nn.graph import Graph, Value, apply
+from rowloom.runtime.nn.hyperparameters import Hyperparameters
+from rowloom.runtime.nn.weights import WeightStore
+
+
+class Scope:
+    """The tensors under one prefix. Names are GGUF's own, without ".weight" unless a part says otherwise."""
+
+    def __init__(self, sizes: Hyperparameters, weights: WeightStore, graph: Graph, prefix: str = "") -> None:
+        self.sizes = sizes
+        self.weights = weights
+        self.graph = graph
+        self.prefix = prefix
+
+    def has(self, name: str, suffix: str = "weight") -> bool:
+        return f"{self.prefix}{name}.{suffix}" in self.weights
+
+    def array(self, name: str, *shape: int, suffix: str = "weight") -> NDArray[np.float32]:
+        """A small tensor's values, end to end. The shape is GGUF's, with the fastest axis first."""
+        return self.weights.vector(f"{self.prefix}{name}.{suffix}", *shape)
+
+    def vector(self, name: str, size: int, suffix: str = "weight") -> Value:
+        """The same row for every token."""
+        return self.graph.constant(self.array(name, size, suffix=suffix))
+
+    def norm(self, name: str, x: Value) -> Value:
+        """The RMS norm of `x`, or of each of its groups."""
+        return self.normalize(x, self.vector(name, x.width))
+
+    def normalize(self, x: Value, weight: Value) -> Value:
+        return apply("rms_norm", x, weight, self.sizes.epsilon)
+
+    def linear(self, name: str, x: Value, rows: int) -> Value:
+        """A matrix times `x`, plus its bias if the file has one."""
+        return self.linears(name, x, [rows])[0]
+
+    def linears(self, name: str, x: Value, rows: Sequence[int]) -> list[Value]:
+        """The same for a tensor that stacks several matrices, with so many rows each."""
+        x = x.flat()
+        matrices = self.weights.matrices(f"{self.prefix}{name}.weight", rows, x.width)
+        if not self.has(name, "bias"):
+            return [self.multiply(matrix, x) for matrix in matrices]
+        bias = self.array(name, sum(rows), suffix="bias")
+        return [self.multiply(matrix, x, bias[sum(rows[:i]) :]) for i, matrix in enumerate(matrices)]
+
+    def multiply(self, matrix: Tensor, x: Value, bias: NDArray[np.float32] | None = None) -> Value:
+        return self.graph.call(
+            "project", matrix.rows, x=x, count=1, w=[matrix], bias=[bias], expert_stride=[0]
+        )

@@ -1,0 +1,1 @@
+"""Operators that compute each token by itself. A module defines the operator of its own name."""

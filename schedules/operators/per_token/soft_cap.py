@@ -1,0 +1,10 @@
+"""cap * tanh(x / cap), which keeps Gemma's logits within the cap."""
+
+from rowloom.schedules.operators.token_kernels import Element, Scalar, elementwise
+from rowloom.schedules.tir import functions
+from rowloom.schedules.tir.vectors import Expr
+
+
+@elementwise
+def soft_cap(x: Element, cap: Scalar) -> Expr:
+    return cap - 2.0 * cap / (functions.exp(x * (2.0 / cap)) + 1.0)
