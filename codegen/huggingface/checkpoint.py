@@ -51,8 +51,9 @@ class Checkpoint:
 
     def weights(self, config: JsonObject) -> Path:
         """The folder, with the weights in it too."""
-        self._with(entry_names(config))
-        return self._with(shard_names(self._folder, config))
+        entries = entry_names(config)
+        shards = shard_names(self._with(entries), config)
+        return self._folder if set(shards) <= set(entries) else self._with(shards)
 
     def _with(self, patterns: Sequence[str]) -> Path:
         if self._repository:

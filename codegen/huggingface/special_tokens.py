@@ -25,8 +25,8 @@ def special_tokens(
     indices = {text: index for index, text in enumerate(spellings)}
     named_ids: dict[str, int] = {}
     for role, key in ROLES.items():
-        named, numbered = options.get(f"{role}_token"), _ids(config, role, len(spellings))
-        text = _spelling(named)
+        text = _spelling(options.get(f"{role}_token"))
+        numbered = _ids(generation, role, len(spellings)) or _ids(config, role, len(spellings))
         index = indices.get(text, next(iter(numbered), None))
         if index is not None:
             named_ids[key] = index

@@ -99,7 +99,7 @@ def _half_of_each_expert(fused: TensorStream, name: str, half: int) -> TensorStr
 
 def _under_usual_names(config: ModelConfig, weights: dict[str, TensorStream]) -> dict[str, TensorStream]:
     """The names that save_pretrained gives the weights of a causal language model."""
-    usual = {}
+    usual: dict[str, TensorStream] = {}
     for saved_name, tensor in weights.items():
         name = WRAPPERS.sub("", saved_name)
         if name.startswith(("embed_tokens.", "layers.", "norm.")):  # saved without its head

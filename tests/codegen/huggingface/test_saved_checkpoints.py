@@ -59,6 +59,14 @@ def test_a_default_end_in_the_config_yields_to_the_generation_config(folder):
     update(folder / "config.json", eos_token_id=2)
     update(folder / "generation_config.json", eos_token_id=EOS)
     assert GgufTokenizer.from_gguf(converted(folder)).ends == {EOS}
+    (folder / "tokenizer_config.json").unlink()
+    assert GgufTokenizer.from_gguf(converted(folder)).ends == {EOS}
+
+
+def test_an_ordinary_token_that_ends_answers_is_still_text(folder):
+    update(folder / "generation_config.json", eos_token_id=[EOS, byte_tokenizer().token_to_id("h")])
+    tokenizer = GgufTokenizer.from_gguf(converted(folder))
+    assert len(tokenizer.ends) == 2 and tokenizer.encode("the hat") == byte_tokenizer().encode("the hat").ids
 
 
 @pytest.mark.parametrize(
