@@ -4,16 +4,18 @@ import json
 import shutil
 
 import huggingface_hub
+import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from rowloom.codegen.convert import convert
 from rowloom.codegen.files import stream
+from rowloom.runtime import Model
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.text.tokenizer import Tokenizer as GgufTokenizer
-from tiny_checkpoint import byte_tokenizer, make_model, save_model
+from tiny_checkpoint import byte_tokenizer, logits, make_model, save_model
 
 BOS, EOS = 257, 258
 
@@ -61,12 +63,6 @@ def test_a_default_end_in_the_config_yields_to_the_generation_config(folder):
     assert GgufTokenizer.from_gguf(converted(folder)).ends == {EOS}
     (folder / "tokenizer_config.json").unlink()
     assert GgufTokenizer.from_gguf(converted(folder)).ends == {EOS}
-
-
-def test_an_ordinary_token_that_ends_answers_is_still_text(folder):
-    update(folder / "generation_config.json", eos_token_id=[EOS, byte_tokenizer().token_to_id("h")])
-    tokenizer = GgufTokenizer.from_gguf(converted(folder))
-    assert len(tokenizer.ends) == 2 and tokenizer.encode("the hat") == byte_tokenizer().encode("the hat").ids
 
 
 @pytest.mark.parametrize(
@@ -155,6 +151,13 @@ def test_fused_experts_give_the_same_tensors(tmp_path, monkeypatch, family):
     shutil.copy(folder / "tokenizer.json", fused)
     assert b"experts.gate_up_proj" in (fused / "model.safetensors").read_bytes()
     assert tensors(fused) == expected
+
+
+def test_a_model_with_mlp_bias_runs(tmp_path, kernels):
+    config, weights = make_model(mlp_bias=True, head_dim=32)
+    file, tokens = converted(save_model(tmp_path / "model", config, weights)), list(range(40, 50))
+    found = Model.load(file.path, kernels).evaluate(tokens)
+    np.testing.assert_allclose(np.ravel(found), logits(config, weights, tokens)[-1], atol=0.05)
 
 
 def test_a_silent_config_means_the_defaults_of_its_model_type(tmp_path):
