@@ -9,7 +9,7 @@ from rowloom.codegen.library.machine import find_targets, require_target
 from rowloom.codegen.library.records.store import stored_records
 from rowloom.codegen.model_source import resolve_model
 from rowloom.codegen.system import progress
-from rowloom.codegen.workload import threads_kernel, workload_of_model
+from rowloom.codegen.workload import threads_task, workload_of_model
 from rowloom.runtime.architectures import architecture_of
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.model import DEFAULT_BATCH, Model
@@ -61,10 +61,10 @@ def load_model(
 def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | None]:
     """For generation and for prompts, if they were tuned with the cores that this process has."""
     if workload := workload_of_model(file, TARGETS[kernels.target]):
-        wanted = (threads_kernel(workload), kernels.target, default_threads())
+        wanted = (threads_task(workload), kernels.target, default_threads())
         for record in stored_records(this_cpu()):
-            if (record.kernel, record.target, record.threads) == wanted:
-                return record.settings["generation"], record.settings["prompt"]
+            if (record.task, record.target, record.threads) == wanted:
+                return record.tuned.generation, record.tuned.prompt
     return None, None
 
 

@@ -19,18 +19,18 @@ SMALLEST_SHARE = 0.01  # of a model's work that is worth tuning for
 
 
 @dataclass(frozen=True)
-class Shape:
+class MatrixShape:
     rows: int
     cols: int
     token_share: float = 1  # an expert sees only some of the tokens
 
 
 # Each shape's multiply-adds, by the stored format, the layout that it is repacked to, and the shape class.
-Workload = dict[tuple[str, str, str], Counter[Shape]]
+Workload = dict[tuple[str, str, str], Counter[MatrixShape]]
 
 
 def workload_of_formats(names: Iterable[str], target: Target) -> Workload:
-    shapes = [(Shape(4096, 4096), 4), (Shape(3072, 1024), 1)]
+    shapes = [(MatrixShape(4096, 4096), 4), (MatrixShape(3072, 1024), 1)]
     return _gathered(target, ((tensor_type(name.strip()).name, *shape) for name in names for shape in shapes))
 
 
@@ -47,7 +47,7 @@ def workload_of_model(file: GgufFile, target: Target) -> Workload:
     matrices = (
         (
             tensor.type.name,
-            Shape(tensor.shape[1], tensor.shape[0], share),
+            MatrixShape(tensor.shape[1], tensor.shape[0], share),
             math.ceil(math.prod(tensor.shape) * share),
         )
         for tensor, share in multiplied_tensors(file)
@@ -57,12 +57,12 @@ def workload_of_model(file: GgufFile, target: Target) -> Workload:
     return {key: shapes for key, shapes in workload.items() if shapes.total() >= least}
 
 
-def threads_kernel(workload: Workload) -> Task:
+def threads_task(workload: Workload) -> Task:
     (_, layout, _), shapes = next(iter(workload.items()))
     return Task(THREADS, layout, str(shapes.most_common(1)[0][0].cols))
 
 
-def _gathered(target: Target, matrices: Iterable[tuple[str, Shape, int]]) -> Workload:
+def _gathered(target: Target, matrices: Iterable[tuple[str, MatrixShape, int]]) -> Workload:
     """The costliest first."""
     workload: Workload = defaultdict(Counter)
     for format, shape, cost in matrices:

@@ -1,7 +1,8 @@
-"""Libraries that the tests share. Builds are cached, under ROWLOOM_HOME if it is set."""
+"""Libraries that the tests share. They use the usual cache, and none of this machine's tuning."""
 
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,11 @@ from hypothesis import HealthCheck, settings
 from remote_library import RemoteLibrary, launcher
 from rowloom.codegen import build
 from rowloom.codegen.cli.main import main
+from rowloom.codegen.library.cpu import Cpu, this_cpu
+from rowloom.codegen.system.home import cache_dir
 from rowloom.runtime import Kernels
 from rowloom.schedules.targets import TARGETS
+from rowloom.schedules.tiles.settings import Hardware
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -20,8 +24,36 @@ settings.load_profile("quick")
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+HARDWARE = {"amd": Hardware(1 << 20, spare_adders=True), "intel": Hardware(2 << 20, spare_adders=False)}
+
+
+def use_new_home(folder, monkeypatch):
+    """For child processes too: no tuning records, and the same cache."""
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    (folder / "cache").symlink_to(cache_dir())
+    monkeypatch.setenv("ROWLOOM_HOME", str(folder))
+
+
+def pytest_configure(config):
+    folder, monkeypatch = tempfile.TemporaryDirectory(), pytest.MonkeyPatch()
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(monkeypatch.undo)
+    use_new_home(Path(folder.name), monkeypatch)
+    chosen, real = HARDWARE[config.getoption("--hardware", "amd")], Cpu.hardware.fget
+    hardware = property(lambda cpu: real(cpu) if this_cpu().differences(cpu) else chosen)
+    monkeypatch.setattr(Cpu, "hardware", hardware)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A home of the test's own, for tuning records."""
+    (tmp_path / "home").mkdir()
+    use_new_home(tmp_path / "home", monkeypatch)
+    return tmp_path / "home"
+
 
 def pytest_addoption(parser):
+    parser.addoption("--hardware", choices=HARDWARE, default="amd", help="whose default tiles to test")
     parser.addoption(
         "--formats", default=os.environ.get("ROWLOOM_TEST_FORMATS"), help="build only these formats"
     )

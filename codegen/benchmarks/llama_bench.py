@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from rowloom.codegen.benchmarks.results import Setting, Workload
+from rowloom.codegen.benchmarks.results import Setting, SpeedTest
 from rowloom.runtime.errors import RowloomError
 
 # Each may be faster on or off. Those that a peer has and leaves off by default are tried both ways.
@@ -35,16 +35,16 @@ class LlamaBench:
         choices = itertools.product(*(((), (name, "1")) for name in off))
         return [Setting(self.program, file, sum(flags, ())) for flags in choices for file in files]
 
-    def measure(self, setting: Setting, workloads: Sequence[Workload], threads: int) -> dict[Workload, float]:
-        """Tokens per second for those of the workloads, all of one depth, that the peer can express."""
-        tests = self._test_arguments(workloads)
-        if not tests:
+    def measure(self, setting: Setting, tests: Sequence[SpeedTest], threads: int) -> dict[SpeedTest, float]:
+        """Tokens per second for those of the tests, all of one depth, that the peer can express."""
+        test_flags = self._test_arguments(tests)
+        if not test_flags:
             return {}
         if "," in str(setting.model):
             raise PeerFailure("llama-bench splits a path at its commas; rename the file")
         # The first of two repetitions is a warm-up, as full as ours.
         common = ["-m", str(setting.model), "-t", str(threads), "-ngl", "0", "-r", "2", "-o", "json"]
-        finished = self._call([*common, *setting.flags, *tests])
+        finished = self._call([*common, *setting.flags, *test_flags])
         start = re.search(r"\[\s*\{", finished.stdout)
         try:
             rows = json.JSONDecoder().raw_decode(finished.stdout, start.start() if start else 0)[0]
@@ -52,15 +52,15 @@ class LlamaBench:
             speeds = {
                 (0 if row["n_gen"] else row["n_prompt"], row["n_gen"]): row["samples_ts"] for row in rows
             }
-            return {work: float(speeds[work[:2]][-1]) for work in workloads if work[:2] in speeds}
+            return {work: float(speeds[work[:2]][-1]) for work in tests if work[:2] in speeds}
         except (ValueError, LookupError, TypeError):
             last_words = finished.stderr.strip().rpartition("\n")[2]
             raise PeerFailure(last_words or f"it ended with status {finished.returncode}") from None
 
-    def _test_arguments(self, workloads: Sequence[Workload]) -> list[str]:
-        depth = workloads[0].depth
-        prompts = [str(work.prompt) for work in workloads if work.prompt]
-        lengths = [str(work.generated) for work in workloads if work.generated]
+    def _test_arguments(self, tests: Sequence[SpeedTest]) -> list[str]:
+        depth = tests[0].depth
+        prompts = [str(work.prompt) for work in tests if work.prompt]
+        lengths = [str(work.generated) for work in tests if work.generated]
         counts = ["-p", ",".join(prompts) or "0", "-n", ",".join(lengths) or "0"]
         if not depth:
             return counts

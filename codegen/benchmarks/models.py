@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.benchmarks.llama_bench import LlamaBench, PeerFailure
-from rowloom.codegen.benchmarks.results import Result, Setting, Speed, Workload
+from rowloom.codegen.benchmarks.results import Result, Setting, Speed, SpeedTest
 from rowloom.codegen.system.progress import note
 from rowloom.codegen.workload import multiplied_tensors
 from rowloom.runtime.gguf.file import GgufFile
@@ -16,9 +16,9 @@ from rowloom.runtime.model.model import Model
 HOPELESS = 0.6  # of the best peer's speed: a setting that is slower at everything runs only once
 
 
-def time_workload(model: Model, workload: Workload) -> float:
+def time_test(model: Model, test: SpeedTest) -> float:
     """Tokens per second on random tokens, without sampling."""
-    prompt, generated, depth = workload
+    prompt, generated, depth = test
     tokens = random.Random(0).choices(range(model.vocabulary), k=depth + prompt + generated)
     if len(model.tokens) < depth:
         model.evaluate(tokens[len(model.tokens) : depth], outputs=0)
@@ -39,16 +39,16 @@ def compare(
     ceilings: Ceilings | None,
     advance: Callable[[float], None],
 ) -> None:
-    """Fill in results whose workloads have one depth. The peers run each of `files`."""
+    """Fill in results whose tests have one depth. The peers run each of `files`."""
     with GgufFile.open(model.path) as file:
         weight_bytes = sum(tensor.data.size * share for tensor, share in multiplied_tensors(file))
     contenders = {setting: peer for peer in peers for setting in peer.settings(files)}
     for result in results:
-        time_workload(model, result.workload._replace(generated=min(1, result.workload.generated)))
+        time_test(model, result.test._replace(generated=min(1, result.test.generated)))
     for _ in range(repetitions):
         for result in results:
-            result.ours.samples.append(time_workload(model, result.workload))
-            if ceilings and result.workload.generated:
+            result.ours.samples.append(time_test(model, result.test))
+            if ceilings and result.test.generated:
                 result.read_shares.append(result.ours.samples[-1] * weight_bytes / ceilings.read_bytes())
         for setting, peer in contenders.items():
             _time_peer(peer, setting, results)
@@ -76,13 +76,13 @@ def check_twin(path: Path, twin: Path) -> None:
 def _time_peer(peer: LlamaBench, setting: Setting, results: Sequence[Result]) -> None:
     try:
         threads = max(result.threads for result in results)
-        speeds = peer.measure(setting, [result.workload for result in results], threads)
+        speeds = peer.measure(setting, [result.test for result in results], threads)
     except PeerFailure as failure:
         note(f"Skipping {' '.join([str(peer.program), *setting.flags])} on {setting.model.name}: {failure}")
         return
     for result in results:
-        if result.workload in speeds:
-            result.peers.setdefault(setting, Speed()).samples.append(speeds[result.workload])
+        if result.test in speeds:
+            result.peers.setdefault(setting, Speed()).samples.append(speeds[result.test])
 
 
 def _can_win(setting: Setting, results: Sequence[Result]) -> bool:

@@ -22,7 +22,7 @@ def as_table(results: Sequence[Result], versions: Versions) -> str:
             result.model.name,
             result.target,
             str(result.threads),
-            result.workload.name,
+            result.test.name,
             _spread(result.ours),
             *[f"{result.read_share:.0%}" if result.read_share else "-"] * shares,
         ]
@@ -41,8 +41,8 @@ def as_json(results: Sequence[Result], versions: Versions) -> str:
             "target": result.target,
             "repack": result.repack,
             "n_threads": result.threads,
-            **dict(zip(("n_prompt", "n_gen", "n_depth"), result.workload, strict=True)),
-            "test": result.workload.name,
+            **dict(zip(("n_prompt", "n_gen", "n_depth"), result.test, strict=True)),
+            "test": result.test.name,
             **_statistics(result.ours),
             **({"bandwidth_share": result.read_share} if result.read_share else {}),
         }
@@ -77,7 +77,7 @@ def draw_chart(results: Sequence[Result], path: Path) -> None:
     compared = [result for result in results if result.ratio]
     shown = compared or results
     several = len({result.threads for result in shown}) > 1
-    names = [f"{r.model.stem}, {r.workload.name}" + f", {r.threads} threads" * several for r in shown]
+    names = [f"{r.model.stem}, {r.test.name}" + f", {r.threads} threads" * several for r in shown]
     labels = [
         f"{r.ratio:.2f}x ({r.ours.mean:.0f} vs {r.ours.mean / r.ratio:.0f} t/s)"
         if r.ratio

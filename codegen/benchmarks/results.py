@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Workload(NamedTuple):
+class SpeedTest(NamedTuple):
     """A prompt or a generation, after `depth` tokens of context. One of the first two counts is 0."""
 
     prompt: int
@@ -48,7 +48,7 @@ class Result:
     target: str
     repack: bool
     threads: int
-    workload: Workload
+    test: SpeedTest
     ours: Speed = field(default_factory=Speed)
     read_shares: list[float] = field(default_factory=list)  # of the bandwidth, that the weights took
     peers: dict[Setting, Speed] = field(default_factory=dict)

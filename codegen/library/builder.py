@@ -12,7 +12,7 @@ from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.library.export import MANIFEST, export_build
 from rowloom.codegen.library.layouts import find_formats, with_layouts
 from rowloom.codegen.library.machine import Platform, find_platform, find_targets
-from rowloom.codegen.library.records.store import Tuning, records_for, schedule_from
+from rowloom.codegen.library.records.store import Tuning, records_for, settings_from
 from rowloom.codegen.library.toolchain import (
     record_toolchain,
     require_compiler,
@@ -80,7 +80,7 @@ def build(
     extras = Extras(find_adapters(adapters, system), static, emit)
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)  # a bad path is refused before the wait
-    chosen = {item: schedule_from(cpu, records, item, with_layouts(item, names), threads) for item in targets}
+    chosen = {item: settings_from(cpu, records, item, with_layouts(item, names), threads) for item in targets}
     key = cache.digest(
         generator_version(), toolchain_versions(), TYPES_BY_NAME, chosen, system, names, extras
     )

@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from rowloom.schedules.targets import TARGETS, Target
+from rowloom.schedules.targets import Target
+from rowloom.schedules.targets.features import ARM_FEATURES, FEATURES
 from rowloom.schedules.tiles.settings import Hardware
 
 HEAD_BYTES = 16384  # of /proc/cpuinfo: enough for the first CPU
-# Where the operating systems' names for a feature differ from LLVM's.
-_LLVM_NAMES = {"bmi1": "bmi", "abm": "lzcnt", "asimddp": "dotprod"}
 # Virtual machines give one name to several generations.
 _NUMBERS = ("cpu family", "model", "CPU implementer", "CPU part")
 
@@ -26,6 +25,14 @@ class Cpu:
     def runs(self, target: Target) -> bool:
         return set(target.features) <= set(self.features)
 
+    def differences(self, other: "Cpu") -> list[str]:
+        """Why `other`'s tuning does not hold here. Features do not count: each version knows of more."""
+        found = [f"{other.model}, not {self.model}"] if other.model != self.model else []
+        for level, (here, there) in enumerate(zip(self.cache_bytes, other.cache_bytes, strict=True), 1):
+            if here != there:
+                found.append(f"an L{level} cache of {there / 1024:,.0f} KiB, not {here / 1024:,.0f} KiB")
+        return found
+
     @property
     def hardware(self) -> Hardware:
         return Hardware(self.cache_bytes[1] or Hardware.l2_bytes, spare_adders="AMD" in self.model)
@@ -36,7 +43,7 @@ def this_cpu() -> Cpu:
     if sys.platform != "darwin":
         return linux_cpu(_read_head)
     facts = _facts(subprocess.getoutput("/usr/sbin/sysctl hw machdep.cpu"))
-    features = [key.split("FEAT_")[1].lower() for key in facts if "FEAT_" in key and facts[key] == "1"]
+    features = [feature.name for feature in ARM_FEATURES if facts.get(feature.sysctl) == "1"]
     caches = {n: int(facts.get(f"hw.perflevel0.l{name}cachesize", 0)) for n, name in ((1, "1d"), (2, "2"))}
     return _cpu(facts["machdep.cpu.brand_string"], features, caches)
 
@@ -46,7 +53,8 @@ def linux_cpu(read: Callable[[str], str]) -> Cpu:
     facts = _facts(read("/proc/cpuinfo").partition("\n\n")[0])
     numbers = ", ".join(f"{key} {facts[key]}" for key in _NUMBERS if key in facts)
     # Linux lists only the features whose registers it saves.
-    features = (facts.get("flags") or facts.get("Features", "")).replace("_", "").split()
+    flags = (facts.get("flags") or facts.get("Features", "")).split()
+    features = [feature.name for feature in FEATURES if feature.linux_name in flags]
     caches = {}
     for index in range(4):
         kind, level, size = (
@@ -59,9 +67,7 @@ def linux_cpu(read: Callable[[str], str]) -> Cpu:
 
 
 def _cpu(model: str, features: list[str], caches: Mapping[int, int]) -> Cpu:
-    used = {feature for target in TARGETS.values() for feature in target.features}
-    present = used.intersection(_LLVM_NAMES.get(name, name) for name in features)
-    return Cpu(model, tuple(sorted(present)), (caches.get(1, 0), caches.get(2, 0), caches.get(3, 0)))
+    return Cpu(model, tuple(sorted(features)), (caches.get(1, 0), caches.get(2, 0), caches.get(3, 0)))
 
 
 def _facts(text: str) -> dict[str, str]:

@@ -10,6 +10,7 @@ import jinja2
 from rowloom.codegen.library.contents import Contents
 from rowloom.runtime.native.abi import ABI_VERSION
 from rowloom.schedules.formats import UNIT
+from rowloom.schedules.targets.features import ARM_FEATURES, X86_FEATURES
 from rowloom.schedules.tiles.division import FEW_TOKENS, WorkDivision
 from rowloom.schedules.tiles.operands import MOST_CHUNKS
 from rowloom.schedules.tiles.settings import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles
@@ -22,6 +23,7 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     keep_trailing_newline=True,
 )
+TEMPLATES.globals.update(x86_features=X86_FEATURES, arm_features=ARM_FEATURES)
 
 
 def render(groups: Collection[str], folder: Path, **context: Any) -> list[Path]:

@@ -18,4 +18,4 @@ def data_dir() -> Path:
 
 def _under_home(name: str) -> Path | None:
     home = os.environ.get("ROWLOOM_HOME")
-    return Path(os.path.expanduser(home)).absolute() / name if home else None
+    return Path(os.path.realpath(Path(os.path.expanduser(home), name))) if home else None

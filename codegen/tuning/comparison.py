@@ -9,7 +9,7 @@ LEAST_MEMORY_GAIN = 1.05  # what reads memory fastest changes with the load that
 MOST_LOSS = 0.97
 # After so many rounds, a candidate needs this median speed-up to go on.
 HURDLES = {1: 0.7, 3: 0.97, 7: 1.005, 13: LEAST_GAIN}
-ROUNDS, MOST_DEFEATS = 21, 4  # an equal candidate loses so few once in 280 duels
+ROUNDS, MOST_DEFEATS = 21, 4  # an equal candidate loses so few once in 280 comparisons
 
 
 def take_turns(first: Timer, second: Timer, turn: int) -> tuple[float, float]:

@@ -36,7 +36,7 @@ def _values(matrix: Matrix, reference: Kernels) -> Floats:
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulJob:
     matrix: Matrix
     tokens: int
     threads: int
@@ -71,7 +71,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionJob:
     heads: Heads
     depth: int
     tokens: int
@@ -103,4 +103,4 @@ class Attention:
         return float(np.max(errors))
 
 
-Job = Product | Attention
+Job = MatmulJob | AttentionJob

@@ -1,18 +1,16 @@
 """Records as a before-and-after table, or as a chart against the machine's ceilings."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
 from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.library.cpu import this_cpu
-from rowloom.codegen.library.records.record import ATTENTION, MATMUL, Record, ThreadCounts
+from rowloom.codegen.library.records.record import ATTENTION, Record
 from rowloom.codegen.system.table import markdown
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
 from rowloom.schedules.tiles.operands import exact_operands
-from rowloom.schedules.tiles.settings import default_attention_tiles, default_matmul_tiles
 
 WORKLOADS = ("prompt", "generation")
 
@@ -24,21 +22,9 @@ def as_table(records: Sequence[Record]) -> str:
         cells = [
             f"{s.before:.1f} -> {s.after:.1f} ({s.after / s.before - 1:+.0%})" if s else "-" for s in speeds
         ]
-        default = _default_settings(record)
-        changed = ", ".join(
-            f"{name}={value}" for name, value in record.settings.items() if value != default[name]
-        )
-        rows.append([record.target, str(record.threads), str(record.kernel), *cells, changed or "-"])
+        changed = ", ".join(f"{name}={value}" for name, value in record.changes.items())
+        rows.append([record.target, str(record.threads), str(record.task), *cells, changed or "-"])
     return markdown(rows)
-
-
-def _default_settings(record: Record) -> dict[str, object]:
-    target = TARGETS[record.target]
-    if record.kernel.kind == MATMUL:
-        return asdict(default_matmul_tiles(target, FORMATS[record.kernel.format], record.cpu.hardware))
-    if record.kernel.kind == ATTENTION:
-        return asdict(default_attention_tiles(target))
-    return asdict(ThreadCounts(record.threads, record.threads))
 
 
 def draw_chart(records: Sequence[Record], path: Path) -> None:
@@ -51,9 +37,9 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
     )
 
     def ceiling(record: Record, workload: str) -> float:
-        if record.cpu != this_cpu() or record.kernel.kind == ATTENTION:
+        if this_cpu().differences(record.cpu) or record.task.kind == ATTENTION:
             return float("nan")
-        target, format = TARGETS[record.target], FORMATS[record.kernel.format]
+        target, format = TARGETS[record.target], FORMATS[record.task.format]
         limits = ceilings(target, record.threads)
         if workload == "prompt":
             return limits.multiply_adds[exact_operands(target, format).element] / 1e9
@@ -68,7 +54,7 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
         axes.scatter([ceiling(r, workload) for r in shown], places, 400, "black", marker="|", label="ceiling")
         axes.set_xlabel(f"{workload}, G multiply-adds/s")
         axes.spines[["top", "right"]].set_visible(False)
-    axes.set_yticks(places, [f"{record.kernel}, {record.target}" for record in shown])
+    axes.set_yticks(places, [f"{record.task}, {record.target}" for record in shown])
     axes.invert_yaxis()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, markerscale=0.5)
     figure.savefig(path, dpi=130)

@@ -11,7 +11,7 @@ from tvm import rpc
 
 from rowloom.codegen.library.cpu import HEAD_BYTES, Cpu, linux_cpu
 from rowloom.codegen.system.child import serve
-from rowloom.codegen.tuning.jobs import Attention, Job, Matrix, Product
+from rowloom.codegen.tuning.jobs import AttentionJob, Job, MatmulJob, Matrix
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.runtime.memory import CACHE_LINE
@@ -54,7 +54,7 @@ class Runner:
         """For one run of the job, from as many as make a sample."""
         if job not in self.repeats:
             wanted = 1 + int(SAMPLE_SECONDS / min(self._run(library, job, 1) for _ in range(2)))
-            self.repeats[job] = min(wanted, MOST_LAYERS) if isinstance(job, Attention) else wanted
+            self.repeats[job] = min(wanted, MOST_LAYERS) if isinstance(job, AttentionJob) else wanted
         return self._run(library, job, self.repeats[job])
 
     def is_right(self, library: Path, job: Job, reference: Path) -> bool:
@@ -68,7 +68,7 @@ class Runner:
 
     def _run(self, library: Path, job: Job, repeats: int) -> float:
         module = self.load(library)
-        if isinstance(job, Product):
+        if isinstance(job, MatmulJob):
             matrix, (copies, stride) = job.matrix, self.matrices(job.matrix)
             sizes = [
                 copies,

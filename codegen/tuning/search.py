@@ -10,30 +10,30 @@ from pathlib import Path
 
 from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.library.records import store
-from rowloom.codegen.library.records.record import FORMAT_VERSION, Record, Speed, Task
+from rowloom.codegen.library.records.record import Record, SpeedChange, Task
 from rowloom.codegen.system.progress import note
 from rowloom.codegen.tuning import comparison
-from rowloom.codegen.tuning.machine import Machine
+from rowloom.codegen.tuning.device import Device
 from rowloom.codegen.tuning.subjects import GENERATION, PROMPT, Knob, Settings, Subject
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.native.cores import default_threads
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles.settings import SCHEDULE_VERSION, TileSettings
+from rowloom.schedules.tiles.settings import TileSettings
 
 REPORT_ROUNDS = 7
 
 
 class Search:
     def __init__(
-        self, machine: Machine, target: Target, threads: int, reference: Path, tick: Callable[[], None]
+        self, device: Device, target: Target, threads: int, reference: Path, tick: Callable[[], None]
     ) -> None:
         """`reference` is a build that runs here. It decodes the weights that results are checked against."""
         self.reference = reference
-        self.machine, self.target, self.threads, self.tick = machine, target, threads, tick
+        self.device, self.target, self.threads, self.tick = device, target, threads, tick
         mine = [
-            r for r in store.stored_records(machine.cpu) if (r.target, r.threads) == (target.name, threads)
+            r for r in store.stored_records(device.cpu) if (r.target, r.threads) == (target.name, threads)
         ]
-        self.records: dict[Task, Record] = {record.kernel: record for record in mine}
+        self.records: dict[Task, Record] = {record.task: record for record in mine}
         self._libraries: dict[str, Path] = {}
         self._verdicts: dict[tuple[Task, Settings], bool] = {}
 
@@ -48,21 +48,21 @@ class Search:
                     self._visit(subject, now + share * (deadline - now), deadline)
                 except ChildProcessError as error:
                     raise RowloomError(
-                        f"cannot measure {subject.kernel} any more ({error}); what was finished is kept, "
+                        f"cannot measure {subject.task} any more ({error}); what was finished is kept, "
                         "so check the machine's memory and any --rpc link, and run the command again"
                     ) from None
 
     def forget_progress(self, subjects: Sequence[Subject]) -> None:
         for subject in subjects:
-            if subject.kernel in self.records:
-                self._save(replace(self.records[subject.kernel], searched=()))
+            if subject.task in self.records:
+                self._save(replace(self.records[subject.task], searched=()))
 
     def _unfinished(self, subject: Subject) -> bool:
-        return bool(self.unsearched(subject)) or not self.records[subject.kernel].speeds
+        return bool(self.unsearched(subject)) or not self.records[subject.task].speeds
 
     def unsearched(self, subject: Subject) -> list[Knob]:
         """Those that have waited longest come first."""
-        record = self.records.get(subject.kernel)
+        record = self.records.get(subject.task)
         names, searched = [knob.name for knob in subject.knobs], record.searched if record else ()
         start = names.index(searched[-1]) + 1 if searched and searched[-1] in names else 0
         return [knob for knob in subject.knobs[start:] + subject.knobs[:start] if knob.name not in searched]
@@ -74,7 +74,7 @@ class Search:
             self._turn(subject, knobs[0], deadline)
             if time.monotonic() > pause:
                 break
-        if subject.kernel in self.records:
+        if subject.task in self.records:
             self._compare_with_default(subject)
 
     def _turn(self, subject: Subject, knob: Knob, deadline: float) -> None:
@@ -123,16 +123,16 @@ class Search:
                 return self._compare_with_default(subject)
             work = sum(count * job.multiply_adds for count, job in subject.jobs(subject.default, tokens))
             rate = work / statistics.median(before for before, _ in pairs) / 1e9
-            speeds[name] = Speed(float(f"{rate:.4g}"), float(f"{rate * gain:.4g}"))
-        self._save(replace(self.records[subject.kernel], speeds=speeds))
+            speeds[name] = SpeedChange(float(f"{rate:.4g}"), float(f"{rate * gain:.4g}"))
+        self._save(replace(self.records[subject.task], speeds=speeds))
 
     def _seconds(self, subject: Subject, settings: Settings, tokens: int) -> float:
         (library,) = self._link(subject, [settings])
         jobs = subject.jobs(settings, tokens)
-        return sum(count * float(self.machine.ask("seconds", library, job)) for count, job in jobs)
+        return sum(count * float(self.device.ask("seconds", library, job)) for count, job in jobs)
 
     def _is_right(self, subject: Subject, settings: Settings) -> bool:
-        if (key := (subject.kernel, settings)) not in self._verdicts:
+        if (key := (subject.task, settings)) not in self._verdicts:
             try:
                 self._check(subject, settings)
                 self._verdicts[key] = True
@@ -144,45 +144,43 @@ class Search:
     def _check(self, subject: Subject, settings: Settings) -> None:
         (library,) = self._link(subject, [settings])
         if not all(
-            self.machine.ask("is_right", library, job, self.reference) for job in subject.checks(settings)
+            self.device.ask("is_right", library, job, self.reference) for job in subject.checks(settings)
         ):
             raise ChildProcessError("its results are wrong")
 
     def _skip(self, subject: Subject, error: ChildProcessError) -> None:
         """If the default fails too, the fault is the machine's or the link's, and the search must end."""
         self._check(subject, subject.default)
-        note(f"Skipping a candidate for {subject.kernel}: {error}")
+        note(f"Skipping a candidate for {subject.task}: {error}")
 
     def _link(self, subject: Subject, options: Sequence[Settings]) -> list[Path]:
-        wanted = [subject.library(option, self._schedule(subject)) for option in options]
+        wanted = [subject.library(option, self._settings_so_far(subject)) for option in options]
         missing = {repr(each): each for each in wanted if repr(each) not in self._libraries}
-        contents = [Contents(self.target, self.machine.platform, *each) for each in missing.values()]
-        self._libraries |= zip(missing, self.machine.link_all(contents), strict=True)
+        contents = [Contents(self.target, self.device.platform, *each) for each in missing.values()]
+        self._libraries |= zip(missing, self.device.link_all(contents), strict=True)
         return [self._libraries[repr(each)] for each in wanted]
 
-    def _schedule(self, subject: Subject) -> TileSettings:
+    def _settings_so_far(self, subject: Subject) -> TileSettings:
         """What the other subjects have reached."""
-        others = [record for kernel, record in self.records.items() if kernel != subject.kernel]
-        formats = [record.kernel.format for record in others]
-        return store.schedule_from(self.machine.cpu, others, self.target, formats, self.threads)
+        others = [record for task, record in self.records.items() if task != subject.task]
+        formats = [record.task.format for record in others]
+        return store.settings_from(self.device.cpu, others, self.target, formats, self.threads)
 
     def _incumbent(self, subject: Subject) -> Settings:
-        record = self.records.get(subject.kernel)
-        return type(subject.default)(**record.settings) if record else subject.default
+        record = self.records.get(subject.task)
+        return record.tuned if record else subject.default
 
     def _searched(self, subject: Subject) -> tuple[str, ...]:
-        return self.records[subject.kernel].searched if subject.kernel in self.records else ()
+        return self.records[subject.task].searched if subject.task in self.records else ()
 
     def _keep(self, subject: Subject, settings: Settings, searched: tuple[str, ...]) -> None:
         self._save(
             Record(
-                format_version=FORMAT_VERSION,
-                schedule_version=SCHEDULE_VERSION,
-                cpu=self.machine.cpu,
-                platform=self.machine.platform.name,
+                cpu=self.device.cpu,
+                platform=self.device.platform.name,
                 target=self.target.name,
                 threads=self.threads,
-                kernel=subject.kernel,
+                task=subject.task,
                 settings=asdict(settings),
                 searched=searched,
             )
@@ -190,4 +188,4 @@ class Search:
 
     def _save(self, record: Record) -> None:
         store.save(record)
-        self.records[record.kernel] = record
+        self.records[record.task] = record

@@ -1,4 +1,4 @@
-"""What can be tuned: for each kernel its knobs, its candidates' libraries and the jobs that time them."""
+"""What can be tuned: for each task its knobs, its candidates' libraries and the jobs that time them."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 from rowloom.codegen.library.records.record import ATTENTION, MATMUL, Task, ThreadCounts
-from rowloom.codegen.tuning.jobs import Attention, Heads, Job, Matrix, Product
-from rowloom.codegen.workload import Shape, Workload, threads_kernel
+from rowloom.codegen.tuning.jobs import AttentionJob, Heads, Job, MatmulJob, Matrix
+from rowloom.codegen.workload import MatrixShape, Workload, threads_task
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles import space
+from rowloom.schedules.tiles.division import FEW_TOKENS
 from rowloom.schedules.tiles.settings import (
     AttentionTiles,
     Hardware,
@@ -48,14 +49,14 @@ def _values(name: str, values: Iterable[int], judged_at: Callable[..., Sequence[
 
 
 class Subject(ABC):
-    kernel: Task
+    task: Task
     cost: float
     default: Settings
     knobs: list[Knob]
 
     @abstractmethod
-    def library(self, settings: Settings, schedule: TileSettings) -> tuple[list[str], TileSettings]:
-        """The formats and the schedule of a candidate, given the schedule so far."""
+    def library(self, settings: Settings, so_far: TileSettings) -> tuple[list[str], TileSettings]:
+        """The formats and the settings of a candidate's library, given what other subjects have reached."""
 
     @abstractmethod
     def jobs(self, settings: Settings, tokens: int) -> list[tuple[float, Job]]:
@@ -65,20 +66,20 @@ class Subject(ABC):
         jobs = [self.jobs(settings, tokens)[0][1] for tokens in (GENERATION, 37)]
         return [
             replace(job, matrix=_small(job.matrix.format, job.matrix.cols))
-            if isinstance(job, Product)
+            if isinstance(job, MatmulJob)
             else job
             for job in jobs
         ]
 
 
-class Products(Subject):
+class MatmulSubject(Subject):
     """The tiles of one layout."""
 
     def __init__(
-        self, kernel: Task, shapes: Counter[Shape], target: Target, hardware: Hardware, threads: int
+        self, task: Task, shapes: Counter[MatrixShape], target: Target, hardware: Hardware, threads: int
     ):
-        self.kernel, self.shapes, self.threads, self.cost = kernel, shapes, threads, shapes.total()
-        format = FORMATS[kernel.format]
+        self.task, self.shapes, self.threads, self.cost = task, shapes, threads, shapes.total()
+        format = FORMATS[task.format]
         self.default = default_matmul_tiles(target, format, hardware)
         values, many = space.matmul_space(target, format), _at(PROMPT, 32)
         longest = max(shape.cols for shape in shapes)
@@ -90,11 +91,6 @@ class Products(Subject):
                 if panel_operands(target, format, tiles).rolls
             ]
 
-        def crossing(old: MatmulTiles, new: MatmulTiles) -> list[int]:
-            """The ends of the range of counts that change kernels, the one that gains the most first."""
-            low, high = sorted((old.panel_from, new.panel_from))
-            return [low, high - 1] if new.panel_from > low else [high - 1, low]
-
         self.knobs = [
             Knob("variant", partial(space.variants, target, format), many),
             _values("streams", values["streams"], _at(GENERATION, 2, 4)),
@@ -103,46 +99,45 @@ class Products(Subject):
             _values("token_block", values["token_block"][1:], _at(PROMPT)),
             _values("prefetch_bytes", values["prefetch_bytes"], _at(GENERATION, 4)),
             Knob("unroll", unrolled, many),
-            _values("panel_from", values["panel_from"][1:], crossing),
         ]
 
-    def library(self, settings: MatmulTiles, schedule: TileSettings) -> tuple[list[str], TileSettings]:
-        key = self.kernel.format, self.kernel.shape_class
-        return [self.kernel.format], replace(schedule, matmul={key: settings})
+    def library(self, settings: MatmulTiles, so_far: TileSettings) -> tuple[list[str], TileSettings]:
+        key = self.task.format, self.task.shape_class
+        return [self.task.format], replace(so_far, matmul={key: settings})
 
     def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, Job]]:
-        return _products(self.kernel.format, self.shapes, tokens, self.threads)
+        return _products(self.task.format, self.shapes, tokens, self.threads)
 
     def checks(self, settings: MatmulTiles) -> list[Job]:
         """Every height of tile has a kernel of its own."""
-        matrix = _small(self.kernel.format, self.shapes.most_common(1)[0][0].cols)
-        counts = {1, 2, 3, 8, 300, *range(settings.panel_from, settings.panel_from + settings.tile_tokens)}
-        return [Product(matrix, tokens, self.threads) for tokens in sorted(counts)]
+        matrix = _small(self.task.format, self.shapes.most_common(1)[0][0].cols)
+        counts = {1, 2, 3, 8, 300, *range(FEW_TOKENS, FEW_TOKENS + 1 + settings.tile_tokens)}
+        return [MatmulJob(matrix, tokens, self.threads) for tokens in sorted(counts)]
 
 
-class Layout(Subject):
+class LayoutSubject(Subject):
     """Whether a base type is worth repacking to its twin."""
 
-    def __init__(self, kernel: Task, twin: Products, default: MatmulTiles) -> None:
-        self.kernel, self.twin, self.default, self.cost = kernel, twin, default, twin.cost / 10
+    def __init__(self, task: Task, twin: MatmulSubject, default: MatmulTiles) -> None:
+        self.task, self.twin, self.default, self.cost = task, twin, default, twin.cost / 10
         self.knobs = [_values("keep_layout", [False, True], _at(GENERATION, 4, PROMPT))]
 
-    def library(self, settings: MatmulTiles, schedule: TileSettings) -> tuple[list[str], TileSettings]:
-        own = {(self.kernel.format, self.kernel.shape_class): settings}
-        return [self._layout(settings)], replace(schedule, matmul={**schedule.matmul, **own})
+    def library(self, settings: MatmulTiles, so_far: TileSettings) -> tuple[list[str], TileSettings]:
+        own = {(self.task.format, self.task.shape_class): settings}
+        return [self._layout(settings)], replace(so_far, matmul={**so_far.matmul, **own})
 
     def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, Job]]:
         return _products(self._layout(settings), self.twin.shapes, tokens, self.twin.threads)
 
     def _layout(self, settings: MatmulTiles) -> str:
-        return (self if settings.keep_layout else self.twin).kernel.format
+        return (self if settings.keep_layout else self.twin).task.format
 
 
-class Threads(Subject):
+class ThreadsSubject(Subject):
     """How many threads the costliest matrices want."""
 
-    def __init__(self, kernel: Task, products: Products) -> None:
-        self.kernel, self.products = kernel, products
+    def __init__(self, task: Task, products: MatmulSubject) -> None:
+        self.task, self.products = task, products
         cores = products.threads
         self.cost, self.default = products.cost / 10, ThreadCounts(cores, cores)
         counts = sorted({max(1, cores * quarters // 4) for quarters in (1, 2, 3, 4, 8)})
@@ -151,8 +146,8 @@ class Threads(Subject):
             _values("prompt", counts, _at(PROMPT, 16)),
         ]
 
-    def library(self, settings: ThreadCounts, schedule: TileSettings) -> tuple[list[str], TileSettings]:
-        return [self.kernel.format], schedule
+    def library(self, settings: ThreadCounts, so_far: TileSettings) -> tuple[list[str], TileSettings]:
+        return [self.task.format], so_far
 
     def jobs(self, settings: ThreadCounts, tokens: int) -> list[tuple[float, Job]]:
         threads = settings.generation if tokens == GENERATION else settings.prompt
@@ -162,9 +157,9 @@ class Threads(Subject):
         ]
 
 
-class AttentionLayer(Subject):
+class AttentionSubject(Subject):
     def __init__(self, heads: Heads, cost: float, target: Target, threads: int) -> None:
-        self.kernel, self.heads, self.cost, self.threads = Task(ATTENTION), heads, cost, threads
+        self.task, self.heads, self.cost, self.threads = Task(ATTENTION), heads, cost, threads
         self.default = default_attention_tiles(target)
         values, both = space.attention_space(target), _at(PROMPT, GENERATION)
         self.knobs = [
@@ -173,11 +168,11 @@ class AttentionLayer(Subject):
             _values("attention_page", values["attention_page"], both),
         ]
 
-    def library(self, settings: AttentionTiles, schedule: TileSettings) -> tuple[list[str], TileSettings]:
-        return ["F32"], replace(schedule, attention=settings)
+    def library(self, settings: AttentionTiles, so_far: TileSettings) -> tuple[list[str], TileSettings]:
+        return ["F32"], replace(so_far, attention=settings)
 
     def jobs(self, settings: AttentionTiles, tokens: int) -> list[tuple[float, Job]]:
-        return [(1, Attention(self.heads, DEPTH, tokens, self.threads))]
+        return [(1, AttentionJob(self.heads, DEPTH, tokens, self.threads))]
 
 
 def _small(format: str, cols: int) -> Matrix:
@@ -185,13 +180,15 @@ def _small(format: str, cols: int) -> Matrix:
     return Matrix(format, 208 + 3 * (FORMATS[format].rows == 1), cols, cold=False)
 
 
-def _products(format: str, shapes: Counter[Shape], tokens: int, threads: int) -> list[tuple[float, Job]]:
+def _products(
+    format: str, shapes: Counter[MatrixShape], tokens: int, threads: int
+) -> list[tuple[float, Job]]:
     jobs: list[tuple[float, Job]] = []
     for shape, cost in shapes.most_common(MOST_SHAPES):
         rows = min(shape.rows, max(64, WEIGHTS_PER_THREAD * threads // shape.cols // 64 * 64))
         # Counts below a prompt's stand for themselves, for experts too.
         seen = max(1, round(tokens * shape.token_share)) if tokens == PROMPT else tokens
-        jobs.append((cost / (rows * shape.cols), Product(Matrix(format, rows, shape.cols), seen, threads)))
+        jobs.append((cost / (rows * shape.cols), MatmulJob(Matrix(format, rows, shape.cols), seen, threads)))
     return jobs
 
 
@@ -204,20 +201,20 @@ def subjects_of(
     choose_threads: bool,
 ) -> list[Subject]:
     """The costliest first, but for those that build on the tuned matrices."""
-    shapes: dict[Task, Counter[Shape]] = {}
+    shapes: dict[Task, Counter[MatrixShape]] = {}
     for (_, layout, shape_class), counts in workload.items():
         shapes.setdefault(Task(MATMUL, layout, shape_class), Counter()).update(counts)
     products = {
-        kernel: Products(kernel, counts, target, hardware, threads) for kernel, counts in shapes.items()
+        task: MatmulSubject(task, counts, target, hardware, threads) for task, counts in shapes.items()
     }
     subjects: list[Subject] = [*products.values()]
     if heads:
         subjects.append(
-            AttentionLayer(heads, ATTENTION_SHARE * sum(each.cost for each in subjects), target, threads)
+            AttentionSubject(heads, ATTENTION_SHARE * sum(each.cost for each in subjects), target, threads)
         )
     subjects.sort(key=lambda subject: -subject.cost)
     for format, layout, shape_class in workload:
-        if (kernel := Task(MATMUL, format, shape_class)) not in products:
+        if (task := Task(MATMUL, format, shape_class)) not in products:
             default = default_matmul_tiles(target, FORMATS[format], hardware)
-            subjects.append(Layout(kernel, products[replace(kernel, format=layout)], default))
-    return subjects + [Threads(threads_kernel(workload), next(iter(products.values())))] * choose_threads
+            subjects.append(LayoutSubject(task, products[replace(task, format=layout)], default))
+    return subjects + [ThreadsSubject(threads_task(workload), next(iter(products.values())))] * choose_threads

@@ -16,8 +16,8 @@ from rowloom.codegen.library.records import store
 from rowloom.codegen.library.records.record import Record
 from rowloom.codegen.model_source import resolve_model
 from rowloom.codegen.system.progress import note, timed_bar
+from rowloom.codegen.tuning.device import Device
 from rowloom.codegen.tuning.jobs import Heads
-from rowloom.codegen.tuning.machine import Machine
 from rowloom.codegen.tuning.search import Search
 from rowloom.codegen.tuning.subjects import subjects_of
 from rowloom.codegen.workload import COMMON_FORMATS, Workload, workload_of_formats, workload_of_model
@@ -41,25 +41,25 @@ def tune(
 ) -> tuple[Cpu, list[Record]]:
     """The CPU that was tuned, and its records for the model or formats."""
     workload, heads = _workload(model, formats)
-    with tempfile.TemporaryDirectory() as work, contextlib.closing(Machine(address, Path(work))) as machine:
-        target, *others = find_targets(target_name, machine.cpu)
+    with tempfile.TemporaryDirectory() as work, contextlib.closing(Device(address, Path(work))) as device:
+        target, *others = find_targets(target_name, device.cpu)
         if others:
             raise RowloomError("tune one target at a time")
-        require_target(target, machine.cpu, "tune on a machine that has it, or with --rpc")
-        pool = machine.threads if threads is None else thread_count(threads)
+        require_target(target, device.cpu, "tune on a machine that has it, or with --rpc")
+        pool = device.threads if threads is None else thread_count(threads)
         choose_threads = threads is None and model is not None
-        subjects = subjects_of(workload, heads, target, machine.cpu.hardware, pool, choose_threads)
-        with _alone(machine.cpu):
+        subjects = subjects_of(workload, heads, target, device.cpu.hardware, pool, choose_threads)
+        with _alone(device.cpu):
             start = time.monotonic()
             reference = build("native", {format for format, _, _ in workload})
             with timed_bar(f"Tuning {target.name} on {pool} threads", start, budget) as tick:
-                search = Search(machine, target, pool, reference, tick)
+                search = Search(device, target, pool, reference, tick)
                 if again:
                     search.forget_progress(subjects)
                 search.run(subjects, start + budget - CLOSING_SECONDS)
     if left := sum(len(search.unsearched(subject)) for subject in subjects):
         note(f"{left} knobs are left to search; run this {'without --again' if again else 'again'} to go on.")
-    return machine.cpu, [search.records[each.kernel] for each in subjects if each.kernel in search.records]
+    return device.cpu, [search.records[each.task] for each in subjects if each.task in search.records]
 
 
 def _workload(model: str | None, formats: str | None) -> tuple[Workload, Heads | None]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from rowloom.schedules.formats import Format
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles.division import FEW_TOKENS, WorkDivision
+from rowloom.schedules.tiles.division import WorkDivision
 from rowloom.schedules.tiles.operands import (
     OperandLayout,
     exact_operands,
@@ -13,7 +13,6 @@ from rowloom.schedules.tiles.operands import (
     winograd_operands,
 )
 
-SCHEDULE_VERSION = 1  # raise it when tiles tuned for earlier schedules would mislead
 MOST_TILE_TOKENS = 12
 # Matrices have tiles of their own by their columns: up to so many.
 SHAPE_CLASSES = {"short": 2047, "long": 1 << 30}
@@ -49,7 +48,6 @@ class MatmulTiles:
     unroll: int  # steps in one turn of the inner loop, where no scale ends it first
     panel_columns: int
     token_block: int
-    panel_from: int  # the token count at which the panel takes over
     # Few tokens: rows are decoded in registers as they stream in.
     streams: int  # row tiles side by side, for one token: a power of two
     batch_streams: int  # the same for several tokens
@@ -130,7 +128,6 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         unroll=8 if target.registers == 32 else 4,
         panel_columns=(1024 if hardware.l2_bytes >= 1 << 19 else 512) * exact.depth,
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
-        panel_from=1 + FEW_TOKENS,
         streams=streams,
         batch_streams=batch_streams,
         prefetch_bytes=8192,

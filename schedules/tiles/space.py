@@ -34,7 +34,6 @@ def matmul_space(target: Target, format: Format) -> Space:
         "unroll": [2, 4, 8],
         "panel_columns": [1 << power for power in range(7, 15)],
         "token_block": TOKEN_BLOCKS,
-        "panel_from": [3, 5, 7, 9, 13, 17, 25, 33],
         "streams": [n for n in (1, 2, 4, 8) if n * row_tile <= MOST_TILE_ROWS],
         "batch_streams": [n for n in (1, 2, 4) if n * row_tile <= MOST_TILE_ROWS],
         "prefetch_bytes": [1024, 2048, 3072, 4096, 8192, 16384],

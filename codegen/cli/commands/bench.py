@@ -73,7 +73,7 @@ def bench(
     from rowloom.codegen.benchmarks import models, report
     from rowloom.codegen.benchmarks.ceilings import Ceilings
     from rowloom.codegen.benchmarks.llama_bench import LlamaBench
-    from rowloom.codegen.benchmarks.results import Result, Workload
+    from rowloom.codegen.benchmarks.results import Result, SpeedTest
     from rowloom.codegen.loading import load_model
     from rowloom.codegen.model_source import resolve_model
     from rowloom.schedules.targets import TARGETS
@@ -105,7 +105,6 @@ def bench(
             measured = bandwidth and any(generated for _, generated in tests)
             ceilings = Ceilings(TARGETS[model.kernels.target], model.threads) if measured else None
             for depth in starts:
-                workloads = [Workload(*test, depth) for test in tests]
                 some = [
                     Result(
                         group[0],
@@ -114,7 +113,7 @@ def bench(
                         model.prompt_threads if each.prompt > 1 else model.threads,
                         each,
                     )
-                    for each in workloads
+                    for each in (SpeedTest(*test, depth) for test in tests)
                 ]
                 models.compare(model, some, repetitions, peers, group, ceilings, advance)
                 results += some

@@ -73,5 +73,9 @@ def _import(path: Path) -> None:
     records = read_records(path)
     for record in records:
         store.take_in(record)
-    for cpu in dict.fromkeys(record.cpu for record in records if record.cpu != this_cpu()):
-        note(f"The records for {cpu.model} are kept apart and not used here; see `codegen build --tuning`.")
+    for differences in dict.fromkeys("; ".join(this_cpu().differences(record.cpu)) for record in records):
+        if differences:
+            note(
+                f"Records for another CPU ({differences}) are kept apart and not used here; "
+                "see `codegen build --tuning`."
+            )

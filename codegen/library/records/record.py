@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from rowloom.codegen.library.cpu import Cpu
 from rowloom.codegen.library.machine import PLATFORMS
+from rowloom.codegen.library.records.migrations import FORMAT_VERSION, check_settings, migrate
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.native.cores import MAX_THREADS
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
-from rowloom.schedules.tiles.settings import SCHEDULE_VERSION, SHAPE_CLASSES
+from rowloom.schedules.tiles.settings import SHAPE_CLASSES, default_attention_tiles, default_matmul_tiles
 from rowloom.schedules.tiles.space import Space, attention_space, matmul_space
 
-FORMAT_VERSION = 1
 MOST_BYTES = 4 << 20  # of a file of records, of which each takes about 1 kB
 ATTENTION, MATMUL, THREADS = "attention", "matmul", "threads"
 
@@ -40,7 +41,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Speed:
+class SpeedChange:
     """Of one workload, in G multiply-adds a second."""
 
     before: float
@@ -49,25 +50,47 @@ class Speed:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    format_version: int
-    schedule_version: int
+    format_version: int = FORMAT_VERSION
     cpu: Cpu
     platform: str
     target: str
     threads: int
-    kernel: Task
-    settings: dict[str, bool | int]
+    task: Task
+    settings: dict[str, bool | int]  # any that it lacks has its default
     searched: tuple[str, ...] = ()  # knobs that need no further search
-    speeds: dict[str, Speed] = field(default_factory=dict)
+    speeds: dict[str, SpeedChange] = field(default_factory=dict)
 
     @property
     def file_name(self) -> str:
-        return f"{self.target} {self.threads}t {self.kernel}.json".replace(" ", "-")
+        return f"{self.target} {self.threads}t {self.task}.json".replace(" ", "-")
+
+    @property
+    def defaults(self) -> Any:
+        """The task's settings on this CPU before any tuning: its tiles, or `ThreadCounts`."""
+        target = TARGETS[self.target]
+        if self.task.kind == MATMUL:
+            return default_matmul_tiles(target, FORMATS[self.task.format], self.cpu.hardware)
+        if self.task.kind == ATTENTION:
+            return default_attention_tiles(target)
+        return ThreadCounts(self.threads, self.threads)
+
+    @property
+    def tuned(self) -> Any:
+        """The defaults, with this record's settings in their places."""
+        return replace(self.defaults, **self.settings)
+
+    @property
+    def changes(self) -> dict[str, bool | int]:
+        defaults = asdict(self.defaults)
+        return {name: value for name, value in self.settings.items() if value != defaults[name]}
 
 
-class _Versions(msgspec.Struct):
+class _AnyVersion(msgspec.Struct):
+    """What records of all versions have."""
+
     format_version: int
-    schedule_version: int
+    settings: dict[str, bool | int]
+    searched: list[str] = []
 
 
 def encode(records: Record | Sequence[Record]) -> bytes:
@@ -89,12 +112,10 @@ def read_records(path: Path) -> list[Record]:
         raise RowloomError(f"{path} holds no usable tuning records: {error}") from None
 
 
-def _checked(item: object) -> Record:
-    versions = msgspec.convert(item, _Versions)
-    if versions.format_version != FORMAT_VERSION:
-        raise ValueError(f"its format has version {versions.format_version}, not {FORMAT_VERSION}")
-    if versions.schedule_version != SCHEDULE_VERSION:
-        raise ValueError(f"it is for schedule version {versions.schedule_version}, not {SCHEDULE_VERSION}")
+def _checked(item: Any) -> Record:
+    common = msgspec.convert(item, _AnyVersion)
+    item = item | msgspec.structs.asdict(common)
+    migrate(item)
     record = msgspec.convert(item, Record)
     if not all(text.isprintable() for text in (record.cpu.model, *record.speeds)):
         raise ValueError("its text has control characters")
@@ -108,23 +129,28 @@ def _checked(item: object) -> Record:
     if record.platform not in PLATFORMS:
         raise ValueError(f"there is no platform {record.platform[:40]!r}")
     space = _space(record)
-    if odd := space.keys() ^ record.settings.keys():
-        raise ValueError(f"the setting {min(odd)[:40]!r} is missing or unknown")
-    for name, value in record.settings.items():
-        if type(value) is not type(space[name][0]) or value not in space[name]:
-            raise ValueError(f"{name} cannot be {value}")
+    if common.format_version < FORMAT_VERSION:
+        record = _without_outdated_settings(record, space)
+    check_settings(record.settings, space)
     return record
 
 
+def _without_outdated_settings(record: Record, space: Space) -> Record:
+    outdated = {name for name, value in record.settings.items() if value not in space.get(name, ())}
+    settings = {name: value for name, value in record.settings.items() if name not in outdated}
+    searched = tuple(name for name in record.searched if name not in outdated)
+    return replace(record, settings=settings, searched=searched)
+
+
 def _space(record: Record) -> Space:
-    kernel, target = record.kernel, TARGETS.get(record.target)
-    if not target or not record.cpu.runs(target):
-        raise ValueError(f"its CPU runs no target {record.target[:40]!r}")
-    if kernel == Task(ATTENTION):
+    task, target = record.task, TARGETS.get(record.target)
+    if not target or target.architecture not in (None, PLATFORMS[record.platform].architecture):
+        raise ValueError(f"{record.platform} has no target {record.target[:40]!r}")
+    if task == Task(ATTENTION):
         return attention_space(target)
-    shapes = {MATMUL: "|".join(SHAPE_CLASSES), THREADS: "[0-9]{1,10}"}.get(kernel.kind)
-    if not shapes or kernel.format not in FORMATS or not re.fullmatch(shapes, kernel.shape_class):
-        raise ValueError(f"there is no kernel {str(kernel)[:80]!r}")
-    if kernel.kind == THREADS:
+    shapes = {MATMUL: "|".join(SHAPE_CLASSES), THREADS: "[0-9]{1,10}"}.get(task.kind)
+    if not shapes or task.format not in FORMATS or not re.fullmatch(shapes, task.shape_class):
+        raise ValueError(f"there is no kernel {str(task)[:80]!r}")
+    if task.kind == THREADS:
         return dict.fromkeys(("prompt", "generation"), range(1, 2 * record.threads + 1))
-    return matmul_space(target, FORMATS[kernel.format])
+    return matmul_space(target, FORMATS[task.format])

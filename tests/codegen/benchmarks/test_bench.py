@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from outside import outside
-from rowloom.codegen.benchmarks.models import time_workload
-from rowloom.codegen.benchmarks.results import Workload
+from rowloom.codegen.benchmarks.models import time_test
+from rowloom.codegen.benchmarks.results import SpeedTest
 from tiny_models import write_model, write_talking_model
 
 # A peer with known speeds: 100 tokens a second, 120 with -rtr 1, and three times that on a twin.
@@ -66,8 +66,8 @@ def test_a_test_starts_at_its_depth():
         def rewind(self, length):
             del self.tokens[length:]
 
-    for workload in (Workload(4, 0, 9), Workload(0, 2, 9), Workload(4, 0, 0)):
-        time_workload(Recorder(), workload)
+    for test in (SpeedTest(4, 0, 9), SpeedTest(0, 2, 9), SpeedTest(4, 0, 0)):
+        time_test(Recorder(), test)
     assert Recorder.calls == [(0, 9, 0), (9, 4, 1), (9, 1, 1), (10, 1, 1), (0, 4, 1)]
 
 

@@ -19,12 +19,13 @@ from rowloom.runtime.gguf.file import GgufFile
 from rowloom.schedules.targets import TARGETS
 from tiny_models import write_model
 
+pytestmark = pytest.mark.usefixtures("home")
 TARGET = TARGETS["avx512bf16"]
 CPU = Cpu("Made up", TARGET.features, (32768, 1 << 20, 1 << 25))
 BEST = {"winograd_steps": 2, "panel_columns": 1024, "token_block": 128, "streams": 2, "prefetch_bytes": 8192}
 
 
-class MadeUpMachine:
+class MadeUpDevice:
     cpu, platform = CPU, PLATFORMS["linux-x86_64"]
 
     def __init__(self, fault=lambda tiles: None):
@@ -51,16 +52,16 @@ class MadeUpMachine:
         return job.multiply_adds / 1e11 * 1.2**misses * self.noise.uniform(1, 1.05)
 
 
-def searched(machine, deadline=math.inf, tick=lambda: None):
+def searched(device, deadline=math.inf, tick=lambda: None):
     workload = dict(list(workload_of_formats(["Q6_0_R4"]).items())[:1])
     (subject,) = subjects_of(workload, None, TARGET, CPU.hardware, 2, False)
-    search = Search(machine, TARGET, 2, None, tick)
+    search = Search(device, TARGET, 2, None, tick)
     search.run([subject], deadline)
-    return search.records.get(subject.kernel), subject
+    return search.records.get(subject.task), subject
 
 
 def test_it_finds_the_best_and_changes_nothing_else():
-    record, subject = searched(MadeUpMachine())
+    record, subject = searched(MadeUpDevice())
     changed = {name for name, value in asdict(subject.default).items() if record.settings[name] != value}
     assert record.settings.items() >= BEST.items()
     assert changed <= {*BEST, "tile_tokens"}
@@ -69,55 +70,55 @@ def test_it_finds_the_best_and_changes_nothing_else():
 
 
 def test_an_interrupt_keeps_what_was_finished_and_the_next_run_resumes():
-    whole, turns = MadeUpMachine(), iter(range(12))
+    whole, turns = MadeUpDevice(), iter(range(12))
     with pytest.raises(StopIteration):
-        searched(MadeUpMachine(), tick=lambda: next(turns))
+        searched(MadeUpDevice(), tick=lambda: next(turns))
     (kept,) = store.stored_records(CPU)
     assert kept.searched[:2] == ("variant", "streams") and kept.settings["winograd_steps"] == 2
     assert searched(whole)[0].settings.items() >= BEST.items()
-    again = MadeUpMachine()
+    again = MadeUpDevice()
     searched(again)
     assert again.samples == 0 < whole.samples
 
 
 def test_it_recovers_from_poor_tiles():
-    record, _ = searched(MadeUpMachine())
+    record, _ = searched(MadeUpDevice())
     poor = {"winograd_steps": 0, "tile_tokens": 1, "panel_columns": 128, "token_block": 32, "streams": 4}
     store.save(replace(record, settings=record.settings | poor, searched=()))
-    assert searched(MadeUpMachine())[0].settings.items() >= BEST.items()
+    assert searched(MadeUpDevice())[0].settings.items() >= BEST.items()
 
 
 @pytest.mark.parametrize("fault", ["wrong", "compile", "is_right", "seconds"])
 def test_a_fast_candidate_that_is_wrong_or_crashes_costs_only_itself(fault, capsys):
-    record, _ = searched(MadeUpMachine(lambda tiles: fault if tiles.token_block == 128 else None))
+    record, _ = searched(MadeUpDevice(lambda tiles: fault if tiles.token_block == 128 else None))
     assert record.settings.items() >= (BEST | {"token_block": 512}).items()
     assert "Skipping a candidate" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("answers", [0, 9, 60])
 def test_a_lost_link_ends_the_search_and_spoils_no_record(answers):
-    record = replace(searched(MadeUpMachine())[0], searched=())
+    record = replace(searched(MadeUpDevice())[0], searched=())
     store.save(record)
-    machine, left = MadeUpMachine(), iter(range(answers))
+    device, left = MadeUpDevice(), iter(range(answers))
 
     def ask(*arguments):
         if next(left, None) is None:
             raise ChildProcessError("it crashed or hung")
-        return MadeUpMachine.ask(machine, *arguments)
+        return MadeUpDevice.ask(device, *arguments)
 
-    machine.ask = ask
+    device.ask = ask
     with pytest.raises(RowloomError, match="what was finished is kept"):
-        searched(machine)
+        searched(device)
     (kept,) = store.stored_records(CPU)
     assert kept.settings == record.settings and len(kept.searched) < 3
 
 
 def test_no_time_is_no_work():
-    machine = MadeUpMachine()
-    assert (searched(machine, deadline=0)[0], machine.samples) == (None, 0)
+    device = MadeUpDevice()
+    assert (searched(device, deadline=0)[0], device.samples) == (None, 0)
 
 
-def test_noise_and_drift_win_no_duel_but_a_small_gain_does():
+def test_noise_and_drift_win_no_comparison_but_a_small_gain_does():
     noise, clock = random.Random(0), iter(range(10**6))
 
     def timer(seconds):
@@ -131,7 +132,7 @@ def test_a_models_costliest_kernels_come_first(tmp_path):
     tensors = {f"blk.{n}.ffn_up_exps.weight": (8, (128, 4096, 8), bytes(8 * 4096 * 4 * 34)) for n in (0, 1)}
     with GgufFile.open(write_model(tmp_path / "model.gguf", "qwen3moe", tensors=tensors)) as file:
         subjects = subjects_of(workload_of_model(file), Heads(4, 2, 64), TARGET, CPU.hardware, 2, True)
-    names = [str(subject.kernel) for subject in subjects]
+    names = [str(subject.task) for subject in subjects]
     assert names[:3] == ["matmul Q8_0_R8 short", "attention", "matmul F32_W16 short"]
     assert "matmul Q8_0 short" in names and names[-1] == "threads Q8_0_R8 128"
     ((_, job),) = subjects[0].jobs(subjects[0].default, 512)

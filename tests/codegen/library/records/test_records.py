@@ -10,9 +10,10 @@ import pytest
 
 from remote_weights import assert_product
 from rowloom.codegen import build
+from rowloom.codegen.cli.main import main
 from rowloom.codegen.library.cpu import linux_cpu, this_cpu
 from rowloom.codegen.library.records import store
-from rowloom.codegen.library.records.record import encode, read_records
+from rowloom.codegen.library.records.record import read_records
 from rowloom.codegen.loading import load_model
 from rowloom.runtime import Kernels, Model, RowloomError, Tensor
 from rowloom.runtime.gguf.tensor_types import tensor_type
@@ -23,7 +24,8 @@ from rowloom.schedules.targets import TARGETS
 from tiny_models import TOKENS, write_model
 from tuning_records import NATIVE, record
 
-TUNED = {"token_block": 64, "panel_from": 5}
+pytestmark = pytest.mark.usefixtures("home")
+TUNED = {"panel_columns": 256, "token_block": 64}
 BOARD = {"model": "A board", "features": ["dotprod"], "cache_bytes": [65536, 262144, 0]}
 
 
@@ -69,8 +71,8 @@ def test_a_model_takes_its_tuned_thread_counts_unless_told(tmp_path):
     path, counts = write_model(tmp_path / "model.gguf"), {"generation": 1, "prompt": default_threads() + 1}
     with load_model(path) as model:
         wanted = model.logits(TOKENS)
-    kernel = {"kind": "threads", "format": "F32_W16", "shape_class": "128"}
-    put(record(kernel=kernel) | {"settings": counts})
+    task = {"kind": "threads", "format": "F32_W16", "shape_class": "128"}
+    put(record(task=task) | {"settings": counts})
     with load_model(path) as model, load_model(path, threads=3) as told:
         assert (model.threads, model.prompt_threads) == (1, counts["prompt"])
         assert (told.threads, told.prompt_threads) == (3, 3)
@@ -82,14 +84,14 @@ BAD = {
     "it is empty": [],
     "recursion|nest": b"[" * 100_000,
     "another CPU": record(cpu=asdict(this_cpu()) | {"model": "Another"}),
-    "schedule version 0": record(schedule_version=0),
-    "format has version 2": record(format_version=2, settings={"new": 1}),
+    "schedule version 0": record(format_version=1, schedule_version=0),
+    "format has version 99": record(format_version=99, settings={"new": 1}),
     "tile_vectors cannot be 5": record(settings={"tile_vectors": 5}),
     "tile_tokens cannot be True": record(settings={"tile_tokens": True}),
     "requantized cannot be True": record(settings={"requantized": True}),  # it would break the accuracy rule
-    "Expected `int | bool`|got `str`": record(settings={"streams": "1}; evil(); {"}),
-    "'extra' is missing or unknown": record(settings={"extra": 1}),
-    "no kernel": record(kernel={"kind": "matmul", "format": "../../x", "shape_class": "long"}),
+    "Expected `int | bool`|got `str`": record(settings={"unroll": "1}; evil(); {"}),
+    "'extra' is unknown": record(settings={"extra": 1}),
+    "no kernel": record(task={"kind": "matmul", "format": "../../x", "shape_class": "long"}),
     "no target": record(target=NATIVE) | {"target": "../x"},
     "out of range": record(threads=0),
 }
@@ -113,7 +115,7 @@ def test_mutated_records_are_refused_or_valid(tmp_path):
         data[generator.randrange(len(data))] = generator.choice(b'0179-."{[,\\\xff')
         path.write_bytes(data)
         try:
-            assert read_records(path)[0].settings.keys() == record()["settings"].keys()
+            assert asdict(read_records(path)[0].tuned).keys() == record()["settings"].keys()
         except RowloomError as error:
             refused += "\n" not in str(error)
     assert refused > 300
@@ -123,7 +125,7 @@ def test_export_and_import_move_records_whole(codegen, home, tmp_path):
     speeds = {"prompt": {"before": 100, "after": 125}}
     stored, file = put(record(settings=TUNED, speeds=speeds)), tmp_path / "fleet é.json"
     table = codegen("tune", "--show")
-    assert "100.0 -> 125.0 (+25%)" in table and "token_block=64, panel_from=5" in table
+    assert "100.0 -> 125.0 (+25%)" in table and "panel_columns=256, token_block=64" in table
     assert codegen("tune", "--export", file) == table
     assert "exists" in codegen("tune", "--export", file, status=1)
     stored.unlink()
@@ -151,6 +153,21 @@ def test_another_machines_records_serve_only_its_builds(codegen, tmp_path, capsy
         "Q8_0_R8 short"
     ]
     assert "give --target neon" in codegen("build", "--tuning", file, "--target", "generic", status=1)
+
+
+def test_a_setting_that_a_record_lacks_has_its_default():
+    default = built()["matmul"]["Q8_0_R8"]["short"]
+    put(record() | {"settings": {"token_block": 64}})
+    assert built()["matmul"]["Q8_0_R8"]["short"] == default | {"token_block": 64}
+
+
+def test_an_import_says_how_another_cpu_differs(tmp_path, capsys):
+    first, second, third = this_cpu().cache_bytes
+    cpu = asdict(this_cpu()) | {"cache_bytes": [first, second, 3 << 10]}
+    (tmp_path / "other.json").write_text(json.dumps(record(cpu=cpu)))
+    with pytest.raises(SystemExit):
+        main(["tune", "--import", str(tmp_path / "other.json")])
+    assert f"(an L3 cache of 3 KiB, not {third >> 10:,} KiB)" in capsys.readouterr().err
 
 
 def test_an_arm_board_is_described():
@@ -197,8 +214,3 @@ def test_three_formats_whose_tiles_share_no_block_of_tokens(tmp_path):
     for format, height in (("Q8_0_R8", 7), ("Q6_0_R4", 11), ("Q5_0_R4", 9)):
         put(record(format, settings={"tile_tokens": height}), f"{format}.json")
     assert np.abs(logits() - wanted).max() < 0.02 * np.abs(wanted).max()
-
-
-def test_records_of_format_version_1_open_whole():
-    path = Path(__file__).with_name("records_version_1.json")
-    assert json.loads(encode(read_records(path))) == json.loads(path.read_bytes())

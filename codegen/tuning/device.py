@@ -22,7 +22,7 @@ PATIENCE_SECONDS = 60  # for any one answer, which may take uploads
 EXPORTS = ("__tvm_ffi_*",)
 
 
-class Machine:
+class Device:
     def __init__(self, address: str | None, work: Path) -> None:
         if address is not None and not re.fullmatch(r".+:\d{1,5}", address):
             raise RowloomError(f"{address!r} is no address; give --rpc as HOST:PORT")
@@ -34,7 +34,7 @@ class Machine:
             try:
                 self._identify_server()
             finally:
-                self._stop_rig()
+                self._stop_runner()
 
     def _identify_server(self) -> None:
         try:
@@ -61,7 +61,7 @@ class Machine:
         try:
             return self._child.ask(method, *arguments, timeout=PATIENCE_SECONDS)
         except ChildProcessError:
-            self._stop_rig()
+            self._stop_runner()
             raise
 
     def link_all(self, candidates: Sequence[Contents]) -> list[Path]:
@@ -90,11 +90,11 @@ class Machine:
         objects = compile_c(platform, sources, [find_include_path(), find_dlpack_include_path()])
         return link(platform, [*objects, *kernels], "trial", folder, EXPORTS)
 
-    def _stop_rig(self) -> None:
+    def _stop_runner(self) -> None:
         if self._child:
             self._child.close(grace=2)  # a call that is cut off would end an RPC server
         self._child = None
 
     def close(self) -> None:
-        self._stop_rig()
+        self._stop_runner()
         self._compiler.close()

@@ -17,41 +17,42 @@ from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.glue import render
 from rowloom.codegen.library.records import store
-from rowloom.codegen.tuning.jobs import Attention, Heads, Matrix, Product
-from rowloom.codegen.tuning.machine import Machine
+from rowloom.codegen.tuning.device import Device
+from rowloom.codegen.tuning.jobs import AttentionJob, Heads, MatmulJob, Matrix
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.tiles.settings import SHAPE_CLASSES, AttentionTiles, MatmulTiles, TileSettings
 from rowloom.schedules.tiles.space import attention_space, matmul_space
 from tiny_models import write_model
 from tuning_records import NATIVE, record
 
-JOB = Product(Matrix("Q8_0_R8", 64, 256), 3, 2)
+pytestmark = pytest.mark.usefixtures("home")
+JOB = MatmulJob(Matrix("Q8_0_R8", 64, 256), 3, 2)
 CODEGEN = [sys.executable, "-m", "rowloom.codegen"]
 # Stand in for a candidate's `multiply`.
 FAULTS = {"crash": "__builtin_trap();", "hang": 'for (;;) __asm__ volatile("");', "idle": ""}
 
 
 @pytest.fixture
-def machine(tmp_path):
-    with contextlib.closing(Machine(None, tmp_path)) as machine:
-        yield machine
+def device(tmp_path):
+    with contextlib.closing(Device(None, tmp_path)) as device:
+        yield device
 
 
-def candidate(machine, format="Q8_0_R8", schedule=None):
-    contents = Contents(NATIVE, machine.platform, [format], schedule or TileSettings(this_cpu().hardware))
-    return machine.link_all([contents])[0]
+def candidate(device, format="Q8_0_R8", schedule=None):
+    contents = Contents(NATIVE, device.platform, [format], schedule or TileSettings(this_cpu().hardware))
+    return device.link_all([contents])[0]
 
 
-def faulty(machine, folder, fault):
+def faulty(device, folder, fault):
     (folder := folder / fault).mkdir()
     render("tuning", folder, max_threads=2, call_seconds=1)
     functions = f"PACKED(multiply) {{ {FAULTS[fault]} return 0; }} PACKED(fill) {{ return 0; }}"
     (folder / "fault.c").write_text(f'#include "packed.h"\n{functions}')
-    return machine._link(machine.platform, folder, [folder / "fault.c"], [])
+    return device._link(device.platform, folder, [folder / "fault.c"], [])
 
 
 @pytest.mark.parametrize("format", ["Q6_0_R4", "Q4_K", "Q4_0_R8", "BF16_R16"])
-def test_any_tiles_of_the_space_are_right(machine, format, native_build):
+def test_any_tiles_of_the_space_are_right(device, format, native_build):
     generator = random.Random(format)
     for _ in range(2):
         tiles, attention = (
@@ -65,10 +66,14 @@ def test_any_tiles_of_the_space_are_right(machine, format, native_build):
             matmul={(format, shape): tiles for shape in SHAPE_CLASSES},
             attention=attention if format == "Q4_K" else None,
         )
-        library = candidate(machine, format, schedule)
-        jobs = [Product(Matrix(format, 208, 2304), tokens, 3) for tokens in (1, 2, 7, 19, 35, 150)]
-        for job in [*jobs, Attention(Heads(6, 2, 64), 300, 37, 3), Attention(Heads(6, 2, 64), 300, 1, 3)]:
-            assert machine.ask("is_right", library, job, native_build), (tiles, attention, job)
+        library = candidate(device, format, schedule)
+        jobs = [MatmulJob(Matrix(format, 208, 2304), tokens, 3) for tokens in (1, 2, 7, 19, 35, 150)]
+        for job in [
+            *jobs,
+            AttentionJob(Heads(6, 2, 64), 300, 37, 3),
+            AttentionJob(Heads(6, 2, 64), 300, 1, 3),
+        ]:
+            assert device.ask("is_right", library, job, native_build), (tiles, attention, job)
 
 
 def free_port():
@@ -94,16 +99,16 @@ def server(tmp_path):
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_crash_a_hang_or_a_wrong_result_costs_one_candidate(remote, native_build, tmp_path, request):
     with contextlib.closing(
-        Machine(request.getfixturevalue("server") if remote else None, tmp_path)
-    ) as machine:
-        assert machine.cpu == this_cpu()
-        good = candidate(machine)
-        assert machine.ask("is_right", good, JOB, native_build)
-        assert not machine.ask("is_right", faulty(machine, tmp_path, "idle"), JOB, native_build)
+        Device(request.getfixturevalue("server") if remote else None, tmp_path)
+    ) as device:
+        assert device.cpu == this_cpu()
+        good = candidate(device)
+        assert device.ask("is_right", good, JOB, native_build)
+        assert not device.ask("is_right", faulty(device, tmp_path, "idle"), JOB, native_build)
         for fault in ("crash", "hang"):
             with pytest.raises(ChildProcessError, match="crashed or hung"):
-                machine.ask("seconds", faulty(machine, tmp_path, fault), JOB)
-        assert machine.ask("is_right", good, replace(JOB, tokens=40), native_build)
+                device.ask("seconds", faulty(device, tmp_path, fault), JOB)
+        assert device.ask("is_right", good, replace(JOB, tokens=40), native_build)
 
 
 def until_a_record(command):
@@ -129,7 +134,7 @@ def test_killed_and_simultaneous_tuners_leave_whole_records(server, home, tmp_pa
     remote.send_signal(signal.SIGINT)
     assert remote.wait() == 130 and b"Traceback" not in remote.stderr.read()
     assert [
-        json.loads(path.read_bytes())["kernel"]["format"] for path in home.glob("data/tuning/*/*.json")
+        json.loads(path.read_bytes())["task"]["format"] for path in home.glob("data/tuning/*/*.json")
     ] == ["F32_W16"]
 
 
