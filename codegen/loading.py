@@ -11,6 +11,7 @@ from rowloom.codegen.model_source import resolve_model
 from rowloom.codegen.system import progress
 from rowloom.codegen.workload import threads_task, workload_of_model
 from rowloom.runtime.architectures import architecture_of
+from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.model import DEFAULT_BATCH, Model
 from rowloom.runtime.native.cores import default_threads
@@ -31,8 +32,15 @@ def load_model(
     *,
     batch: int = DEFAULT_BATCH,
     prompt_threads: int | None = None,
+    kernels: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Get the model that `-m` would name, build the kernels for its formats unless cached, and load it."""
+    """Get the model that `-m` would name, build the kernels for its formats unless cached, and load it.
+
+    `kernels` is a folder from `codegen build` to use instead, which needs no compiler.
+    """
+    if kernels is not None and target != "native":
+        raise RowloomError("give --target or --kernels, not both")
+    library = None if kernels is None else Kernels.load(os.path.expanduser(kernels))
     file = GgufFile.open(resolve_model(spec))
     # A model that cannot run is refused before the wait for its kernels.
     architecture_of(file)
@@ -43,10 +51,15 @@ def load_model(
                 f"tensor {tensor.name!r} is {tensor.type.name}, which has no kernels; "
                 "`codegen info` lists the formats"
             )
-    require_target(find_targets(target)[-1], this_cpu(), "use --target native")
-    kernels = Kernels.load(build(target, formats_in(file), threads=threads))
+    if library is None:
+        require_target(find_targets(target)[-1], this_cpu(), "use --target native")
+        library = Kernels.load(build(target, formats_in(file), threads=threads))
+    elif lacking := [name for name in formats_in(file) if not library.supports(name)]:
+        raise RowloomError(
+            f"{kernels} has no {lacking[0]} kernels; build it with `codegen build -m {file.path.name}`"
+        )
     if not threads:
-        threads, tuned_for_prompts = _tuned_threads(file, kernels)
+        threads, tuned_for_prompts = _tuned_threads(file, library)
         prompt_threads = prompt_threads or tuned_for_prompts
 
     slow = repack and sum(tensor.data.size for tensor in file.tensors.values()) > SLOW_LOAD_BYTES
@@ -54,7 +67,7 @@ def load_model(
         progress.bar("Loading the weights", 1) if slow else contextlib.nullcontext(lambda _: None) as advance
     ):
         return Model.load(
-            file, kernels, threads, context, repack, batch, progress=advance, prompt_threads=prompt_threads
+            file, library, threads, context, repack, batch, progress=advance, prompt_threads=prompt_threads
         )
 
 

@@ -1,4 +1,4 @@
-"""Drive the llama-bench of llama.cpp or ik_llama.cpp."""
+"""Drive the llama-bench of llama.cpp or ik_llama.cpp, or OpenVINO GenAI behind the same flags."""
 
 import itertools
 import json
@@ -11,8 +11,10 @@ from pathlib import Path
 from rowloom.codegen.benchmarks.results import Setting, SpeedTest
 from rowloom.runtime.errors import RowloomError
 
-# Each may be faster on or off. Those that a peer has and leaves off by default are tried both ways.
-SWITCHES = ("-rtr", "-fa")
+# Each may be faster on or off, so a peer that has one is tried both ways.
+SWITCHES = ("-rtr", "-fa", "--repack", "--sdpa")
+PEERS = "the path of a llama-bench, or of a Python that has openvino-genai"
+OPENVINO_BENCH = Path(__file__).with_name("openvino_bench.py")
 
 
 class PeerFailure(RowloomError):
@@ -23,16 +25,23 @@ class LlamaBench:
     def __init__(self, program: Path) -> None:
         found = shutil.which(program.absolute()) or shutil.which(program)
         if not found:
-            raise RowloomError(f"{program}: no such program; give the path of a llama-bench")
+            raise RowloomError(f"{program}: no such program; give {PEERS}")
         self.program = Path(found)
         self.version = ""  # known after the first run
+        self._command = [self.program]
         self._help = self._call(["--help"]).stdout
+        if "PYTHONPATH" in self._help:
+            self._command.append(OPENVINO_BENCH)
+            self._help = self._call(["--help"]).stdout
         if "--n-gen" not in self._help:
-            raise RowloomError(f"{program} does not answer as llama-bench does; give the path of one")
+            raise RowloomError(f"{program} does not answer as a peer; give {PEERS}")
 
     def settings(self, files: Sequence[Path]) -> list[Setting]:
-        off = [name for name in SWITCHES if re.search(rf"^\s*{name},.*\(default: 0\)", self._help, re.M)]
-        choices = itertools.product(*(((), (name, "1")) for name in off))
+        ways = []
+        for name in SWITCHES:
+            if default := re.search(rf"^\s*{name}[, ].*\(default: ([01])\)", self._help, re.M):
+                ways.append(((), (name, "1" if default[1] == "0" else "0")))
+        choices = itertools.product(*ways)
         return [Setting(self.program, file, sum(flags, ())) for flags in choices for file in files]
 
     def measure(self, setting: Setting, tests: Sequence[SpeedTest], threads: int) -> dict[SpeedTest, float]:
@@ -66,11 +75,11 @@ class LlamaBench:
             return counts
         if "--n-depth" in self._help:
             return [*counts, "-d", str(depth)]
-        if lengths and "-gp" in self._help:  # ik_llama.cpp times only generation at a depth
+        if lengths and "-gp" in self._help:  # the others time only generation at a depth
             return ["-p", "0", "-n", "0", *(part for n in lengths for part in ("-gp", f"{depth},{n}"))]
         return []
 
     def _call(self, arguments: list[str]) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            [self.program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+            [*self._command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
         )

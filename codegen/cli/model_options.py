@@ -1,6 +1,7 @@
 """The options of every command that loads a model and runs it: `run`, `chat` and `perplexity`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
@@ -32,6 +33,10 @@ class ModelOptions:
         int | None, Option("--ubatch-size", "-ub", min=1, help="Like -b. The smaller of the two applies.")
     ] = None
     target: options.TargetOption = "native"
+    kernels: Annotated[
+        Path | None,
+        Option("--kernels", metavar="DIR", help="Use this folder from `codegen build`, and compile nothing."),
+    ] = None
     no_repack: options.NoRepackOption = False
     gpu_layers: Annotated[str, Option("--n-gpu-layers", "--gpu-layers", "-ngl", hidden=True)] = "0"
 
@@ -56,5 +61,6 @@ class ModelOptions:
             not self.no_repack,
             context,
             prompt_threads=self.prompt_threads,
+            kernels=self.kernels,
             **settings,
         )

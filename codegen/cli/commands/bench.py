@@ -37,7 +37,9 @@ def bench(
     against: Annotated[
         list[Path] | None,
         Option(
-            "--against", metavar="PEER", help="Take turns with this llama-bench, or libggml for --kernels."
+            "--against",
+            metavar="PEER",
+            help="Take turns with this llama-bench or Python with openvino-genai; for --kernels, a libggml.",
         ),
     ] = None,
     twins: Annotated[

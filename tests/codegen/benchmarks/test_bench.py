@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from outside import outside
+from rowloom.codegen.benchmarks.llama_bench import LlamaBench
 from rowloom.codegen.benchmarks.models import time_test
 from rowloom.codegen.benchmarks.results import SpeedTest
 from tiny_models import write_model, write_talking_model
@@ -24,6 +25,17 @@ tests += [tuple(map(int, flags["-gp"].split(",")))] if "-gp" in flags else []
 print("===== a remark [on stdout]")
 rows = [dict(build_commit="abc", n_prompt=p, n_gen=n, samples_ts=[1, speed]) for p, n in tests if p or n]
 print(json.dumps(rows))
+"""
+# A token takes a millisecond for each token of the prompt, or half that without paged attention.
+OPENVINO_GENAI = """
+from types import SimpleNamespace as Object
+__version__ = "2026.4-abc"
+
+def LLMPipeline(path, device, INFERENCE_NUM_THREADS, ATTENTION_BACKEND="PA"):
+    def generate(ids, **options):
+        milliseconds = ids.size / (2 if ATTENTION_BACKEND == "SDPA" else 1)
+        return Object(perf_metrics=Object(get_tpot=lambda: Object(mean=milliseconds)))
+    return Object(generate=generate)
 """
 
 
@@ -81,6 +93,26 @@ def test_the_ratio_is_to_the_fastest_setting(model, peer, codegen, tmp_path):
         assert [each["samples_ts"] for each in row["peers"]] == [[360, 360], [300, 300], [120], [100]]
         assert row["ratio"] == pytest.approx(row["avg_ts"] / 360)
     assert prompt_at_depth["ratio"] is None
+
+
+def test_a_switch_that_is_on_by_default_is_also_tried_off(peer, model):
+    peer.write_text(peer.read_text().replace("-gp <pp,tg>", "--repack <0|1> (default: 1)"))
+    assert {" ".join(setting.flags) for setting in LlamaBench(peer).settings([model])} == {
+        "",
+        "-rtr 1",
+        "--repack 0",
+        "-rtr 1 --repack 0",
+    }
+
+
+def test_a_python_with_openvino_is_a_peer(model, codegen, tmp_path, monkeypatch):
+    (tmp_path / "openvino.py").write_text("Tensor = lambda ids: ids")
+    (tmp_path / "openvino_genai.py").write_text(OPENVINO_GENAI)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    flags = ["-p", "0", "-n", "2", "-d", "8", "-r", "1", "-t", "1", "--against", sys.executable, "-o", "json"]
+    (row,) = json.loads(codegen("bench", "-m", model, *flags))
+    assert [(each["flags"], each["avg_ts"]) for each in row["peers"]] == [(["--sdpa", "1"], 250), ([], 125)]
+    assert row["peers"][0]["build_commit"] == "OpenVINO GenAI 2026.4"
 
 
 def test_the_table_and_the_chart_name_the_results(model, peer, codegen, tmp_path):
