@@ -74,9 +74,11 @@ def load_model(
 def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | None]:
     """For generation and for prompts, if they were tuned with the cores that this process has."""
     if workload := workload_of_model(file, TARGETS[kernels.target]):
-        wanted = (threads_task(workload), kernels.target, default_threads())
-        for record in stored_records(this_cpu()):
-            if (record.task, record.target, record.threads) == wanted:
+        wanted = threads_task(workload)
+        # A record of another layout of the same weights serves if this one has none.
+        for record in sorted(stored_records(this_cpu()), key=lambda record: record.task != wanted):
+            same_setup = (record.target, record.threads) == (kernels.target, default_threads())
+            if same_setup and record.task.in_base_format == wanted.in_base_format:
                 return record.tuned.generation, record.tuned.prompt
     return None, None
 

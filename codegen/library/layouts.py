@@ -11,7 +11,7 @@ from rowloom.schedules.targets import Target
 
 
 def find_formats(names: str | Iterable[str] | None) -> list[str]:
-    """The named formats of files, with their interleaved twins. None is all."""
+    """The named formats, with their interleaved twins. None is all that files can hold."""
     if names is None:
         return list(FORMATS)
     kinds = [tensor_type(name.strip()) for name in (names.split(",") if isinstance(names, str) else names)]
@@ -19,7 +19,8 @@ def find_formats(names: str | Iterable[str] | None) -> list[str]:
     if unsupported := wanted - FORMATS.keys():
         raise RowloomError(f"there are no kernels for {min(unsupported)}; `codegen info` lists the formats")
     wanted |= {INTERLEAVED_FORM[name].name for name in wanted & INTERLEAVED_FORM.keys()}
-    return [name for name in FORMATS if name in wanted]
+    in_memory = {kind.name for kind in kinds if kind.name not in FORMATS}
+    return [*(name for name in FORMATS if name in wanted), *sorted(in_memory)]
 
 
 def faster_layouts(target: Target, name: str) -> list[TensorType]:

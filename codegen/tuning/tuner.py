@@ -15,6 +15,7 @@ from rowloom.codegen.library.machine import find_targets, require_target
 from rowloom.codegen.library.records import store
 from rowloom.codegen.library.records.record import Record
 from rowloom.codegen.model_source import resolve_model
+from rowloom.codegen.system import cache
 from rowloom.codegen.system.progress import note, timed_bar
 from rowloom.codegen.tuning.device import Device
 from rowloom.codegen.tuning.jobs import Heads
@@ -25,6 +26,7 @@ from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.native.cores import thread_count
 from rowloom.runtime.nn.hyperparameters import Hyperparameters
+from rowloom.schedules.targets import Target
 
 USUAL_HEADS = Heads(32, 8, 128)
 CLOSING_SECONDS = 2  # for the candidate in work and the last comparison
@@ -40,18 +42,18 @@ def tune(
     again: bool,
 ) -> tuple[Cpu, list[Record]]:
     """The CPU that was tuned, and its records for the model or formats."""
-    workload, heads = _workload(model, formats)
     with tempfile.TemporaryDirectory() as work, contextlib.closing(Device(address, Path(work))) as device:
         target, *others = find_targets(target_name, device.cpu)
         if others:
             raise RowloomError("tune one target at a time")
         require_target(target, device.cpu, "tune on a machine that has it, or with --rpc")
+        workload, heads = _workload(model, formats, target)
         pool = device.threads if threads is None else thread_count(threads)
         choose_threads = threads is None and model is not None
         subjects = subjects_of(workload, heads, target, device.cpu.hardware, pool, choose_threads)
-        with _alone(device.cpu):
+        with _alone(device.cpu), cache.in_use():
             start = time.monotonic()
-            reference = build("native", {format for format, _, _ in workload})
+            reference = build("native", {name for key in workload for name in key[:2]})
             with timed_bar(f"Tuning {target.name} on {pool} threads", start, budget) as tick:
                 search = Search(device, target, pool, reference, tick)
                 if again:
@@ -62,14 +64,14 @@ def tune(
     return device.cpu, [search.records[each.task] for each in subjects if each.task in search.records]
 
 
-def _workload(model: str | None, formats: str | None) -> tuple[Workload, Heads | None]:
+def _workload(model: str | None, formats: str | None, target: Target) -> tuple[Workload, Heads | None]:
     if model is None:
-        find_formats(formats)
-        return workload_of_formats(
-            formats.split(",") if formats else COMMON_FORMATS
-        ), None if formats else USUAL_HEADS
+        if not formats:
+            return workload_of_formats(COMMON_FORMATS, target), USUAL_HEADS
+        find_formats(formats)  # refuses those without kernels
+        return workload_of_formats(formats.split(","), target), None
     with GgufFile.open(resolve_model(model)) as file:
-        workload, heads = workload_of_model(file), None
+        workload, heads = workload_of_model(file, target), None
         if not workload:
             raise file.error("it has no matrix in a supported format; `codegen info` lists the formats")
         with contextlib.suppress(RowloomError):  # another runtime may still use the matrices' kernels

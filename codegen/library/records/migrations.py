@@ -45,10 +45,16 @@ def _rename_settings(record: Json, **new_names: str) -> None:
     record["searched"] = [new_names.get(name, name) for name in record["searched"]]
 
 
+def _drop_setting(record: Json, name: str) -> None:
+    record["settings"].pop(name, None)
+    record["searched"] = [other for other in record["searched"] if other != name]
+
+
 def _from_version_1(record: Json) -> None:
     if (schedules := record.pop("schedule_version", None)) != 1:
         raise ValueError(f"it is for schedule version {schedules!r:.20}, not 1")
     check_settings(record["settings"], _VERSION_1_VALUES)
+    _drop_setting(record, "prefetch_bytes")  # it was a distance within each of several streams
     record["task"] = record.pop("kernel", None)
     _rename_settings(record, rounded="requantized", pairs="winograd_steps")
 

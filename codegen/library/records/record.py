@@ -12,6 +12,7 @@ from rowloom.codegen.library.cpu import Cpu
 from rowloom.codegen.library.machine import PLATFORMS
 from rowloom.codegen.library.records.migrations import FORMAT_VERSION, check_settings, migrate
 from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.runtime.native.cores import MAX_THREADS
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
@@ -35,6 +36,10 @@ class Task:
     kind: str
     format: str = ""
     shape_class: str = ""
+
+    @property
+    def in_base_format(self) -> "Task":
+        return replace(self, format=self.format and tensor_type(self.format).family)
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.kind, self.format, self.shape_class)))
@@ -85,6 +90,13 @@ class Record:
         return {name: value for name, value in self.settings.items() if value != defaults[name]}
 
 
+def for_layout(record: Record, layout: str) -> Record:
+    """A matmul record with those of its settings that suit another layout of the same weights."""
+    settings = {name: value for name, value in record.settings.items() if name != "keep_layout"}
+    moved = replace(record, task=replace(record.task, format=layout), settings=settings)
+    return _within(moved, _space(moved))
+
+
 class _AnyVersion(msgspec.Struct):
     """What records of all versions have."""
 
@@ -130,16 +142,25 @@ def _checked(item: Any) -> Record:
         raise ValueError(f"there is no platform {record.platform[:40]!r}")
     space = _space(record)
     if common.format_version < FORMAT_VERSION:
-        record = _without_outdated_settings(record, space)
+        record = _within(record, space)
     check_settings(record.settings, space)
     return record
 
 
-def _without_outdated_settings(record: Record, space: Space) -> Record:
+def _within(record: Record, space: Space) -> Record:
+    """Without the settings that the space does not allow."""
     outdated = {name for name, value in record.settings.items() if value not in space.get(name, ())}
     settings = {name: value for name, value in record.settings.items() if name not in outdated}
     searched = tuple(name for name in record.searched if name not in outdated)
     return replace(record, settings=settings, searched=searched)
+
+
+def _has_kernels(name: str) -> bool:
+    """Indexing also finds the layouts in memory."""
+    try:
+        return FORMATS[name].name == tensor_type(name).name
+    except (KeyError, RowloomError):
+        return False
 
 
 def _space(record: Record) -> Space:
@@ -149,7 +170,7 @@ def _space(record: Record) -> Space:
     if task == Task(ATTENTION):
         return attention_space(target)
     shapes = {MATMUL: "|".join(SHAPE_CLASSES), THREADS: "[0-9]{1,10}"}.get(task.kind)
-    if not shapes or task.format not in FORMATS or not re.fullmatch(shapes, task.shape_class):
+    if not shapes or not _has_kernels(task.format) or not re.fullmatch(shapes, task.shape_class):
         raise ValueError(f"there is no kernel {str(task)[:80]!r}")
     if task.kind == THREADS:
         return dict.fromkeys(("prompt", "generation"), range(1, 2 * record.threads + 1))

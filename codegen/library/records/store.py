@@ -2,20 +2,30 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from rowloom.codegen.library.cpu import Cpu, this_cpu
-from rowloom.codegen.library.records.record import ATTENTION, MATMUL, Record, Task, encode, read_records
+from rowloom.codegen.library.records.record import (
+    ATTENTION,
+    MATMUL,
+    Record,
+    Task,
+    encode,
+    for_layout,
+    read_records,
+)
 from rowloom.codegen.system.atomic import write_whole
 from rowloom.codegen.system.cache import digest
 from rowloom.codegen.system.home import data_dir
 from rowloom.codegen.system.progress import note
 from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.runtime.native.cores import thread_count
+from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS, Target
 from rowloom.schedules.tiles.settings import Hardware, TileSettings
 
@@ -120,11 +130,20 @@ def nearest(records: Iterable[Record], target: Target, threads: int | None) -> d
     return {record.task: record for record in ordered if record.target == target.name}
 
 
+def _lent_to_layouts(records: Iterable[Record], formats: Collection[str]) -> Iterator[Record]:
+    """A layout in memory that was never tuned takes the tiles of another interleaved form of its weights."""
+    in_memory = [tensor_type(name) for name in formats if name not in FORMATS]
+    for record in records:
+        if record.task.kind == MATMUL and (base := tensor_type(record.task.format).base):
+            yield from (for_layout(record, layout.name) for layout in in_memory if layout.base == base)
+
+
 def settings_from(
     cpu: Cpu | None, records: Sequence[Record], target: Target, formats: Collection[str], threads: int | None
 ) -> TileSettings:
     """A build's settings for one target: the tuned ones, and the hardware that the others follow."""
     chosen = nearest(records, target, threads)
+    chosen = {record.task: record for record in _lent_to_layouts(chosen.values(), formats)} | chosen
     attention = chosen.get(Task(ATTENTION))
     matmul = {
         (task.format, task.shape_class): chosen[task].tuned

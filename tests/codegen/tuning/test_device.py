@@ -135,7 +135,7 @@ def test_killed_and_simultaneous_tuners_leave_whole_records(server, home, tmp_pa
     assert remote.wait() == 130 and b"Traceback" not in remote.stderr.read()
     assert [
         json.loads(path.read_bytes())["task"]["format"] for path in home.glob("data/tuning/*/*.json")
-    ] == ["F32_W16"]
+    ] == [f"F32_W{NATIVE.memory_rows}"]
 
 
 def test_the_chart_is_drawn(codegen, tmp_path):

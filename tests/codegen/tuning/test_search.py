@@ -22,7 +22,7 @@ from tiny_models import write_model
 pytestmark = pytest.mark.usefixtures("home")
 TARGET = TARGETS["avx512bf16"]
 CPU = Cpu("Made up", TARGET.features, (32768, 1 << 20, 1 << 25))
-BEST = {"winograd_steps": 2, "panel_columns": 1024, "token_block": 128, "streams": 2, "prefetch_bytes": 8192}
+BEST = {"winograd_steps": 2, "panel_columns": 1024, "token_block": 128, "streams": 2, "prefetch_bytes": 2048}
 
 
 class MadeUpDevice:
@@ -53,8 +53,8 @@ class MadeUpDevice:
 
 
 def searched(device, deadline=math.inf, tick=lambda: None):
-    workload = dict(list(workload_of_formats(["Q6_0_R4"]).items())[:1])
-    (subject,) = subjects_of(workload, None, TARGET, CPU.hardware, 2, False)
+    workload = dict(list(workload_of_formats(["Q6_0_R4"], TARGET).items())[:1])
+    subject = subjects_of(workload, None, TARGET, CPU.hardware, 2, False)[0]
     search = Search(device, TARGET, 2, None, tick)
     search.run([subject], deadline)
     return search.records.get(subject.task), subject
@@ -131,9 +131,11 @@ def test_noise_and_drift_win_no_comparison_but_a_small_gain_does():
 def test_a_models_costliest_kernels_come_first(tmp_path):
     tensors = {f"blk.{n}.ffn_up_exps.weight": (8, (128, 4096, 8), bytes(8 * 4096 * 4 * 34)) for n in (0, 1)}
     with GgufFile.open(write_model(tmp_path / "model.gguf", "qwen3moe", tensors=tensors)) as file:
-        subjects = subjects_of(workload_of_model(file), Heads(4, 2, 64), TARGET, CPU.hardware, 2, True)
+        subjects = subjects_of(
+            workload_of_model(file, TARGET), Heads(4, 2, 64), TARGET, CPU.hardware, 2, True
+        )
     names = [str(subject.task) for subject in subjects]
-    assert names[:3] == ["matmul Q8_0_R8 short", "attention", "matmul F32_W16 short"]
-    assert "matmul Q8_0 short" in names and names[-1] == "threads Q8_0_R8 128"
+    assert names[:3] == ["matmul Q8_0_W16 short", "attention", "matmul F32_W16 short"]
+    assert "matmul Q8_0 short" in names and names[-1] == "threads Q8_0_W16 128"
     ((_, job),) = subjects[0].jobs(subjects[0].default, 512)
     assert (job.matrix.rows, job.matrix.cols, job.tokens) == (4096, 128, 512 * 3 // 8)

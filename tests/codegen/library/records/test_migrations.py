@@ -29,7 +29,7 @@ def test_version_1_keeps_what_still_means_something(tmp_path):
     matmul, attention, threads = records = read_records(EXPORT)
     kept = ("tile_tokens", "tile_vectors", "unroll", "panel_columns", "token_block", "keep_layout")
     assert matmul.settings.items() >= {name: MATMUL["settings"][name] for name in kept}.items()
-    assert "panel_from" not in matmul.settings and "variant" in matmul.searched
+    assert not matmul.settings.keys() & {"panel_from", "prefetch_bytes"} and "variant" in matmul.searched
     assert (str(matmul.task), matmul.speeds["prompt"].after) == ("matmul Q8_0_R8 short", 345.3)
     assert attention.settings == ATTENTION["settings"]
     assert threads.tuned == ThreadCounts(prompt=2, generation=1)
@@ -56,7 +56,7 @@ def test_a_version_1_export_builds_though_its_target_now_names_a_new_feature(mon
         patch.setitem(TARGETS, target.name, replace(target, features=(*target.features, "new")))
         assert store.records_for(EXPORT)[0].runs(TARGETS[target.name])
     manifest = json.loads((build(formats="Q8_0", tuning=EXPORT) / "manifest.json").read_bytes())
-    assert manifest["targets"][target.name]["matmul"]["Q8_0_R8"]["short"]["panel_columns"] == 4096
+    assert manifest["targets"][target.name]["matmul"]["Q8_0_W16"]["short"]["panel_columns"] == 4096
 
 
 def test_a_version_1_folder_serves_a_cpu_that_lists_a_new_feature(home, capsys):

@@ -26,6 +26,7 @@ from tuning_records import NATIVE, record
 
 pytestmark = pytest.mark.usefixtures("home")
 TUNED = {"panel_columns": 256, "token_block": 64}
+LAYOUT = f"Q8_0_W{NATIVE.memory_rows}"
 BOARD = {"model": "A board", "features": ["dotprod"], "cache_bytes": [65536, 262144, 0]}
 
 
@@ -44,7 +45,11 @@ def test_builds_use_records_unasked_for_their_shape_class_only():
     default = built()
     put(record(settings=TUNED))
     tuned = built()
-    assert (default["tuned"], tuned["tuned"], built(tuning=False)["tuned"]) == ([], ["Q8_0_R8 short"], [])
+    assert (default["tuned"], tuned["tuned"], built(tuning=False)["tuned"]) == (
+        [],
+        ["Q8_0_R8 short", f"{LAYOUT} short"],
+        [],
+    )
     assert tuned["matmul"]["Q8_0_R8"] == default["matmul"]["Q8_0_R8"] | {
         "short": default["matmul"]["Q8_0_R8"]["short"] | TUNED
     }
@@ -54,11 +59,18 @@ def test_the_library_follows_each_shape_class():
     put(record("Q8_0", "long", settings={"keep_layout": True}), "layout.json")
     put(record(settings=TUNED))
     kernels, generator = Kernels.load(build("native", "Q8_0")), np.random.default_rng(0)
-    for cols, layout in ((2016, "Q8_0_R8"), (2048, "Q8_0")):
-        w = Tensor(random_weights(FORMATS["Q8_0"], 24, cols, generator), "Q8_0", 24, cols)
+    for cols, layout in ((2016, LAYOUT), (2048, "Q8_0")):
+        w = Tensor(random_weights(FORMATS["Q8_0"], 32, cols, generator), "Q8_0", 32, cols)
         assert kernels.fastest_layout(w).name == layout
         x = generator.standard_normal((150, cols), np.float32)
         assert_product(kernels.matmul(kernels.repack(w, "Q8_0_R8"), x, 2), x, kernels.dequantize(w))
+
+
+def test_a_layout_in_memory_takes_its_twins_tiles_until_it_has_its_own():
+    put(record(settings=TUNED))
+    assert built()["matmul"][LAYOUT]["short"].items() >= TUNED.items()
+    put(record(LAYOUT, settings={"token_block": 32}), "own.json")
+    assert built()["matmul"][LAYOUT]["short"]["token_block"] == 32
 
 
 def test_the_nearest_thread_count_serves():
@@ -150,7 +162,8 @@ def test_another_machines_records_serve_only_its_builds(codegen, tmp_path, capsy
     assert built()["tuned"] == []
     folder = Path(codegen("build", "--tuning", file, "--formats", "Q8_0").strip())
     assert json.loads((folder / "manifest.json").read_bytes())["targets"]["neon"]["tuned"] == [
-        "Q8_0_R8 short"
+        "Q8_0_R8 short",
+        "Q8_0_W8 short",
     ]
     assert "give --target neon" in codegen("build", "--tuning", file, "--target", "generic", status=1)
 
