@@ -9,6 +9,7 @@ from rowloom.codegen.library.machine import find_targets, require_target
 from rowloom.codegen.library.records.store import stored_records
 from rowloom.codegen.model_source import resolve_model
 from rowloom.codegen.system import progress
+from rowloom.codegen.system.paths import user_path
 from rowloom.codegen.workload import threads_task, workload_of_model
 from rowloom.runtime.architectures import architecture_of
 from rowloom.runtime.errors import RowloomError
@@ -40,7 +41,7 @@ def load_model(
     """
     if kernels is not None and target != "native":
         raise RowloomError("give --target or --kernels, not both")
-    library = None if kernels is None else Kernels.load(os.path.expanduser(kernels))
+    library = None if kernels is None else Kernels.load(user_path(kernels))
     file = GgufFile.open(resolve_model(spec))
     # A model that cannot run is refused before the wait for its kernels.
     architecture_of(file)

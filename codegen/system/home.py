@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+from rowloom.codegen.system.paths import user_path
+
 
 def cache_dir() -> Path:
     """For what can be made again: builds and converted models."""
@@ -18,4 +20,4 @@ def data_dir() -> Path:
 
 def _under_home(name: str) -> Path | None:
     home = os.environ.get("ROWLOOM_HOME")
-    return Path(os.path.realpath(Path(os.path.expanduser(home), name))) if home else None
+    return Path(os.path.realpath(user_path(home) / name)) if home else None
