@@ -9,6 +9,7 @@ import jinja2
 
 from rowloom.codegen.library.contents import Contents
 from rowloom.runtime.native.abi import ABI_VERSION
+from rowloom.schedules.attention import sizes as attention_sizes
 from rowloom.schedules.formats import UNIT
 from rowloom.schedules.targets.features import ARM_FEATURES, X86_FEATURES
 from rowloom.schedules.tiles.division import FEW_TOKENS, WorkDivision
@@ -55,6 +56,7 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         division_names=[field.name for field in fields(WorkDivision)],
         most_chunks=MOST_CHUNKS,
         executor=contents[0].executor(),
+        attention=attention_sizes,
         operators=contents[0].operators(),
         prototypes={unit.symbol(name): text for unit in units for name, text in unit.signatures.items()},
         sets=[part.table() for part in contents],

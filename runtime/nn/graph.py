@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rowloom.runtime.native.kv_cache import KvLayout
 from rowloom.runtime.native.layer_memory import LayerMemory
 from rowloom.runtime.native.operators import Operators
 
@@ -107,6 +108,7 @@ class Graph:
     inputs: list[Buffer] = field(default_factory=list)  # which Python fills before each step
     position_tables: dict[PositionTable, Value] = field(default_factory=dict)
     memories: dict[Hashable, Callable[[], LayerMemory]] = field(default_factory=dict)
+    kv_layouts: dict[int, KvLayout] = field(default_factory=dict)  # by sliding window
     # The position tables change when a sequence grows past this length, and all of it is evaluated again.
     turning_length: int | None = None
 

@@ -79,3 +79,8 @@ def gelu(x: Expr) -> Expr:
     """The tanh form."""
     factor = 2 * math.sqrt(2 / math.pi)
     return times_sigmoid(x, x * (x * x * (0.044715 * factor) + factor))
+
+
+def capped(x: Expr, cap: Expr) -> Expr:
+    """cap * tanh(x / cap)"""
+    return cap - 2.0 * cap / (exp(x * (2.0 / cap)) + 1.0)

@@ -7,4 +7,4 @@ from rowloom.schedules.tir.vectors import Expr
 
 @elementwise
 def soft_cap(x: Element, cap: Scalar) -> Expr:
-    return cap - 2.0 * cap / (functions.exp(x * (2.0 / cap)) + 1.0)
+    return functions.capped(x, cap)

@@ -42,10 +42,9 @@ def test_rewinding_forgets_the_rest(model):
     assert model.tokens == [*TOKENS[:20], 7, 8, 9]
 
 
-def test_a_growing_cache_keeps_its_contents(model, path, kernels, monkeypatch):
+def test_a_growing_cache_keeps_its_contents(model, path, kernels):
     parts = [TOKENS[:3], TOKENS, [1], TOKENS * 2, TOKENS, TOKENS]
     expected = [model.evaluate(part) for part in parts]
-    monkeypatch.setattr("rowloom.runtime.native.kv_cache.LEAST_CAPACITY", 1)
     with Model.load(path, kernels) as growing:
         assert np.array_equal([growing.evaluate(part) for part in parts], expected)
 

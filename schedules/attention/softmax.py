@@ -1,0 +1,143 @@
+"""The running softmax. Scores are in powers of two, and a row is one query.
+
+A row's state is its peak (the highest score so far), the total of its weights `2 ** (score - peak)`, and
+the sums of its weighted values. Positions and pages that a row does not see leave every bit of it as it is.
+"""
+
+import math
+from operator import add
+
+from tvm import te, tirx
+
+from rowloom.schedules.attention.rows import map_rows
+from rowloom.schedules.attention.sizes import CODE_NORM
+from rowloom.schedules.targets import Target
+from rowloom.schedules.tir.functions import ROUNDER, capped, rough_exp2
+from rowloom.schedules.tir.lowering import Kernel, Stage, View
+from rowloom.schedules.tir.vector_loops import Reductions, elementwise, scalar, schedule_of, vector
+from rowloom.schedules.tir.vectors import Expr, convert, view_as
+
+LOG2_E = math.log2(math.e)
+ZERO = tirx.const(0, "float32")
+
+
+def softmax_kernels(target: Target) -> list[Kernel]:
+    return [make(target) for make in (_cap, _peak, _weigh, _encode_weights, _merge, _output)]
+
+
+def length_of(square: Expr) -> Expr:
+    """The root, kept above zero so that it can divide."""
+    return te.sqrt(square + 1e-36)
+
+
+def nearest_code(value: Expr) -> Expr:
+    return convert("int16", view_as("int32", value + ROUNDER))
+
+
+def _cap(target: Target) -> Kernel:
+    n, cap = te.var("n", "int32"), te.var("cap", "float32")
+    scores = vector("scores", n)
+    stages = elementwise(lambda i: capped(scores(i), cap * LOG2_E), n, [target.lanes], to="scores")
+    return Kernel("attention_cap", "float *scores, int32_t n, float cap", stages)
+
+
+def _peak(target: Target) -> Kernel:
+    """Raise a row's peak to its new scores, and say by what factor its sums so far decay."""
+    n, reductions = te.var("n", "int32"), Reductions()
+    scores, before = vector("scores", n), te.var("before", "float32")
+    peak = reductions.reduce(lambda i: scores(i), n, [target.lanes], te.max, before)
+    stage = reductions.stage(scalar("peak", peak), scalar("decay", rough_exp2(before - peak)))
+    parameters = "const float *scores, int32_t n, float before, float *peak, float *decay"
+    return Kernel("attention_peak", parameters, [stage])
+
+
+def _weigh(target: Target) -> Kernel:
+    """Turn a row's scores into the weights of the values' codes, and add to the row's total."""
+    n, lanes, reductions = te.var("n", "int32"), target.lanes, Reductions()
+    scores, value_scales = vector("before_scores", n), vector("value_scales", n)
+    peak, decay, before = (te.var(name, "float32") for name in ("peak", "decay", "before"))
+    shape = (n // lanes, lanes)
+    powers = te.compute(shape, lambda k, lane: rough_exp2(scores[k * lanes + lane] - peak), "powers")
+
+    def weight(k: Expr, lane: Expr) -> Expr:
+        # The scale of a hidden position may be anything, even NaN.
+        weighted = powers(k, lane) * value_scales[k * lanes + lane]
+        return tirx.Select(powers(k, lane) == ZERO, ZERO, weighted)
+
+    total, square = (
+        reductions.fold(reductions.along(term, *shape, add, ZERO), add)(0)
+        for term in (lambda k, lane: powers(k, lane), lambda k, lane: weight(k, lane) * weight(k, lane))
+    )
+    stage = reductions.stage(
+        te.compute(shape, weight, "scores"),
+        scalar("total", before * decay + total),
+        scalar("square", square),
+        views={"before_scores": View("scores")},
+        source="powers",
+    )
+    parameters = (
+        "float *scores, const float *value_scales, int32_t n, float peak, float decay, float before, "
+        "float *total, float *square"
+    )
+    return Kernel("attention_weigh", parameters, [stage])
+
+
+def _encode_weights(target: Target) -> Kernel:
+    """`codes * scale = weights`, given the sum of the weights' squares."""
+    n = te.var("n", "int32")
+    weights, length = vector("weights", n), length_of(te.var("square", "float32"))
+    stages = [
+        Stage(schedule_of(scalar("scale", length * (1 / CODE_NORM))).mod["main"]),
+        *elementwise(
+            lambda i: nearest_code(weights(i) * (CODE_NORM / length)), n, [target.lanes], to="codes"
+        ),
+    ]
+    parameters = "const float *weights, int32_t n, float square, int16_t *codes, float *scale"
+    return Kernel("encode_weights", parameters, stages)
+
+
+def _merge(target: Target) -> Kernel:
+    """Add the rows' states over other positions to their own. `decays` is scratch for 2 floats a row."""
+    rows, n, widths = te.var("rows", "int32"), te.var("n", "int32"), (target.lanes, 1)
+    names = ("peaks", "totals", "other_peaks", "other_totals")
+    peaks, totals, other_peaks, other_totals = (vector(name, rows) for name in names)
+    sums, other_sums = (te.placeholder((rows, n), "float32", name) for name in ("sums", "other_sums"))
+    decays = te.placeholder((2, rows), "float32", "decays")
+
+    def peak(row: Expr) -> Expr:
+        return te.max(peaks(row), other_peaks(row))
+
+    def merged(row: Expr, own: Expr, other: Expr) -> Expr:
+        return own * decays(0, row) + other * decays(1, row)
+
+    def merged_sum(row: Expr, i: Expr) -> Expr:
+        return merged(row, sums(row, i), other_sums(row, i))
+
+    stages = [
+        *elementwise(lambda r: rough_exp2(peaks(r) - peak(r)), rows, widths, to="decays"),
+        *elementwise(lambda r: rough_exp2(other_peaks(r) - peak(r)), rows, widths, to="decays", offset=rows),
+        *elementwise(peak, rows, widths, to="peaks"),
+        *elementwise(lambda r: merged(r, totals(r), other_totals(r)), rows, widths, to="totals"),
+        map_rows(merged_sum, rows, n, target.lanes, {"result": View("sums")}),
+    ]
+    parameters = (
+        "float *sums, float *peaks, float *totals, const float *other_sums, const float *other_peaks, "
+        "const float *other_totals, int32_t rows, int32_t n, float *decays"
+    )
+    return Kernel("attention_merge", parameters, stages)
+
+
+def _output(target: Target) -> Kernel:
+    """A row's result. `sink` is one more score, in natural units. A row that saw nothing gives zeros."""
+    n = te.var("n", "int32")
+    peak, total, sink = (te.var(name, "float32") for name in ("peak", "total", "sink"))
+    sums, factor = vector("sums", n), vector("factor", 1)
+    highest = te.max(peak, sink * LOG2_E)
+    sink_weight = rough_exp2(sink * LOG2_E - highest)
+    share = 1.0 / (total + sink_weight / rough_exp2(peak - highest))
+    stages = [
+        Stage(schedule_of(scalar("factor", tirx.Select(total == ZERO, ZERO, share))).mod["main"]),
+        *elementwise(lambda i: sums(i) * factor(0), n, (target.lanes, 1)),
+    ]
+    parameters = "const float *sums, float peak, float total, float sink, float *y, int32_t n"
+    return Kernel("attention_output", parameters, stages, scalars={"factor": "float32"})
