@@ -24,5 +24,5 @@ def attention_kernels(target: Target, tiles: AttentionTiles) -> list[Kernel]:
         *page_kernels(target),
         *product_kernels(target, tiles),
         *mask_kernels(target),
-        *softmax_kernels(target),
+        *softmax_kernels(target, tiles),
     ]

@@ -4,13 +4,12 @@ from operator import add
 
 from tvm import te, tirx
 
-from rowloom.schedules.attention.softmax import LOG2_E
+from rowloom.schedules.attention.softmax import HIDDEN, LOG2_E
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tir.lowering import Kernel
 from rowloom.schedules.tir.vector_loops import Reductions, elementwise, scalar, vector
 from rowloom.schedules.tir.vectors import Expr, constant, convert
 
-_HIDDEN = tirx.const(float("-inf"), "float32")
 _HIDING = constant(0xFC00, "uint16")  # minus infinity, in a mask
 
 
@@ -24,7 +23,7 @@ def _hide(target: Target) -> Kernel:
     scores = vector("scores", n)
 
     def shown(i: Expr) -> Expr:
-        return tirx.Select(tirx.all(begin <= i, i < end), scores(i), _HIDDEN)
+        return tirx.Select(tirx.all(begin <= i, i < end), scores(i), HIDDEN)
 
     stages = elementwise(shown, n, [target.lanes], to="scores")
     return Kernel("attention_hide", "float *scores, int32_t n, int32_t begin, int32_t end", stages)
@@ -36,7 +35,7 @@ def _add_mask(target: Target) -> Kernel:
 
     def masked(i: Expr) -> Expr:
         biased = scores(i) + target.primitives.half_to_float(mask(i)) * LOG2_E
-        return tirx.Select(mask(i) == _HIDING, _HIDDEN, biased)  # a hidden score may be NaN
+        return tirx.Select(mask(i) == _HIDING, HIDDEN, biased)  # a hidden score may be NaN
 
     stages = elementwise(masked, n, (target.lanes, 1), to="scores")
     return Kernel("attention_add_mask", "float *scores, const uint16_t *mask, int32_t n", stages)

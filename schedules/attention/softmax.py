@@ -5,24 +5,28 @@ the sums of its weighted values. Positions and pages that a row does not see lea
 """
 
 import math
+from collections.abc import Callable
 from operator import add
+from typing import Any
 
 from tvm import te, tirx
 
-from rowloom.schedules.attention.rows import map_rows
+from rowloom.schedules.attention.rows import map_rows, reduce_rows
 from rowloom.schedules.attention.sizes import CODE_NORM
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.settings import AttentionTiles
 from rowloom.schedules.tir.functions import ROUNDER, capped, rough_exp2
-from rowloom.schedules.tir.lowering import Kernel, Stage, View
+from rowloom.schedules.tir.lowering import Kernel, Loop, Stage, View
 from rowloom.schedules.tir.vector_loops import Reductions, elementwise, scalar, schedule_of, vector
 from rowloom.schedules.tir.vectors import Expr, convert, view_as
 
 LOG2_E = math.log2(math.e)
 ZERO = tirx.const(0, "float32")
+HIDDEN = tirx.const(float("-inf"), "float32")  # the score of a position that a row does not see
 
 
-def softmax_kernels(target: Target) -> list[Kernel]:
-    return [make(target) for make in (_cap, _peak, _weigh, _encode_weights, _merge, _output)]
+def softmax_kernels(target: Target, tiles: AttentionTiles) -> list[Kernel]:
+    return [_cap(target), _weigh(target, tiles), _merge(target), _output(target)]
 
 
 def length_of(square: Expr) -> Expr:
@@ -41,23 +45,45 @@ def _cap(target: Target) -> Kernel:
     return Kernel("attention_cap", "float *scores, int32_t n, float cap", stages)
 
 
-def _peak(target: Target) -> Kernel:
-    """Raise a row's peak to its new scores, and say by what factor its sums so far decay."""
-    n, reductions = te.var("n", "int32"), Reductions()
-    scores, before = vector("scores", n), te.var("before", "float32")
-    peak = reductions.reduce(lambda i: scores(i), n, [target.lanes], te.max, before)
-    stage = reductions.stage(scalar("peak", peak), scalar("decay", rough_exp2(before - peak)))
-    parameters = "const float *scores, int32_t n, float before, float *peak, float *decay"
-    return Kernel("attention_peak", parameters, [stage])
+def _weigh(target: Target, tiles: AttentionTiles) -> Kernel:
+    """Turn a tile's scores into the codes and scales of its values' weights, and update its peaks and totals.
+
+    `decays` gets the factor for each row's sums so far. Each stage goes over all rows, so that the CPU
+    overlaps one row's latencies with the next one's.
+    """
+    rows, n, lanes, page = te.var("rows", "int32"), te.var("n", "int32"), target.lanes, tiles.attention_page
+    scores = te.placeholder((rows, page), "float32", "scores")  # and later the weights
+    peaks, decays, scales = (vector(name, rows) for name in ("peaks", "decays", "scales"))
+
+    def for_each_row(element: Callable[[Expr], Expr], to: str) -> list[Stage]:
+        return elementwise(element, rows, (4, 2, 1), to)
+
+    def code(row: Expr, i: Expr) -> Expr:
+        return nearest_code(scores(row, i) * (1.0 / scales(row)))
+
+    stages = [
+        # For now, `scales` holds the new peaks.
+        reduce_rows(lambda row, i: scores(row, i), rows, n, lanes, te.max, HIDDEN, "scales"),
+        *for_each_row(lambda row: te.max(scales(row), peaks(row)), "scales"),
+        *for_each_row(lambda row: rough_exp2(peaks(row) - scales(row)), "decays"),
+        *for_each_row(lambda row: scales(row), "peaks"),
+        Loop("row", "rows", [_weights_of_row(target, page, peaks, decays)]),
+        *for_each_row(lambda row: length_of(scales(row)) * (1 / CODE_NORM), "scales"),
+        map_rows(code, rows, n, lanes, {"result": View("codes", 0, (page, lanes, 1))}),
+    ]
+    parameters = (
+        "float *scores, const float *value_scales, int32_t rows, int32_t n, float *peaks, float *totals, "
+        "float *decays, int16_t *codes, float *scales"
+    )
+    return Kernel("attention_weigh", parameters, stages)
 
 
-def _weigh(target: Target) -> Kernel:
-    """Turn a row's scores into the weights of the values' codes, and add to the row's total."""
-    n, lanes, reductions = te.var("n", "int32"), target.lanes, Reductions()
-    scores, value_scales = vector("before_scores", n), vector("value_scales", n)
-    peak, decay, before = (te.var(name, "float32") for name in ("peak", "decay", "before"))
+def _weights_of_row(target: Target, page: int, peaks: Any, decays: Any) -> Stage:
+    """Replace a row's scores with weights, add to its total, and put their sum of squares in `scales`."""
+    row, n, lanes, reductions = te.var("row", "int32"), te.var("n", "int32"), target.lanes, Reductions()
+    scores, value_scales, totals = vector("scores", n), vector("value_scales", n), vector("totals", row + 1)
     shape = (n // lanes, lanes)
-    powers = te.compute(shape, lambda k, lane: rough_exp2(scores[k * lanes + lane] - peak), "powers")
+    powers = te.compute(shape, lambda k, lane: rough_exp2(scores[k * lanes + lane] - peaks(row)), "powers")
 
     def weight(k: Expr, lane: Expr) -> Expr:
         # The scale of a hidden position may be anything, even NaN.
@@ -68,32 +94,19 @@ def _weigh(target: Target) -> Kernel:
         reductions.fold(reductions.along(term, *shape, add, ZERO), add)(0)
         for term in (lambda k, lane: powers(k, lane), lambda k, lane: weight(k, lane) * weight(k, lane))
     )
-    stage = reductions.stage(
-        te.compute(shape, weight, "scores"),
-        scalar("total", before * decay + total),
+    views = {
+        "scores": View("scores", row * page),
+        "weights": View("scores", row * page),
+        "total": View("totals", row),
+        "square": View("scales", row),
+    }
+    return reductions.stage(
+        te.compute(shape, weight, "weights"),
+        scalar("total", totals(row) * decays(row) + total),
         scalar("square", square),
-        views={"before_scores": View("scores")},
+        views=views,
         source="powers",
     )
-    parameters = (
-        "float *scores, const float *value_scales, int32_t n, float peak, float decay, float before, "
-        "float *total, float *square"
-    )
-    return Kernel("attention_weigh", parameters, [stage])
-
-
-def _encode_weights(target: Target) -> Kernel:
-    """`codes * scale = weights`, given the sum of the weights' squares."""
-    n = te.var("n", "int32")
-    weights, length = vector("weights", n), length_of(te.var("square", "float32"))
-    stages = [
-        Stage(schedule_of(scalar("scale", length * (1 / CODE_NORM))).mod["main"]),
-        *elementwise(
-            lambda i: nearest_code(weights(i) * (CODE_NORM / length)), n, [target.lanes], to="codes"
-        ),
-    ]
-    parameters = "const float *weights, int32_t n, float square, int16_t *codes, float *scale"
-    return Kernel("encode_weights", parameters, stages)
 
 
 def _merge(target: Target) -> Kernel:

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from paged_layer import NEOX, Layer, Shape, Threaded
 
 from attention_reference import assert_close, channel_factors
+from paged_layer import NEOX, Layer, Shape, Threaded
 
 
 @pytest.mark.parametrize(
