@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rowloom.codegen.library.adapters import Adapter, find_adapters
+from rowloom.codegen.library.adapters import TRIAL_FORMAT, Adapter, find_adapters
 from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.library.export import MANIFEST, export_build
 from rowloom.codegen.library.layouts import find_formats, with_layouts
@@ -78,6 +78,8 @@ def build(
         )
     system = find_platform(platform, targets)
     extras = Extras(find_adapters(adapters, system), static, emit)
+    if extras.adapters:
+        names = find_formats([*names, TRIAL_FORMAT])
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)  # a bad path is refused before the wait
     chosen = {item: settings_from(cpu, records, item, with_layouts(item, names), threads) for item in targets}

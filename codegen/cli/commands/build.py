@@ -37,6 +37,7 @@ def build(
 ) -> None:
     """Generate a kernel library, and print its folder."""
     from rowloom.codegen.library import builder
+    from rowloom.codegen.library.adapters import formats_for_hosts, named_adapters
     from rowloom.codegen.loading import formats_in
     from rowloom.codegen.model_source import resolve_model
     from rowloom.runtime.gguf.file import GgufFile
@@ -45,7 +46,10 @@ def build(
         raise RowloomError("give --formats or --model, not both")
     if tuning and no_tuning:
         raise RowloomError("give --tuning or --no-tuning, not both")
-    wanted = formats if model is None else formats_in(GgufFile.open(resolve_model(model)))
+    wanted: str | list[str] | None = formats
+    if model is not None:
+        file = GgufFile.open(resolve_model(model))
+        wanted = formats_for_hosts(file, named_adapters(adapter)) if adapter else formats_in(file)
     print(
         builder.build(
             target,

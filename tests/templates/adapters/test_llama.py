@@ -134,9 +134,8 @@ def test_loading_after_the_host(adapter):
     assert "took 1 matrices" in run([sys.executable, GRAPHS, cpu_library(), adapter])
 
 
-def test_an_unknown_version_keeps_everything(adapter):
-    line = adapter_line(run([sys.executable, GRAPHS, cpu_library(), adapter, 99]))
-    assert line == "rowloom: took nothing, as this version of llama.cpp (backend API 99) is unknown"
+def test_the_version_number_does_not_matter(adapter):
+    assert "took 1 matrices" in run([sys.executable, GRAPHS, cpu_library(), adapter, 99])
 
 
 def test_as_a_backend(adapter, model):
