@@ -1,10 +1,8 @@
 """One run of the tuner, from a model or formats to records."""
 
 import contextlib
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import filelock
 
@@ -42,7 +40,7 @@ def tune(
     again: bool,
 ) -> tuple[Cpu, list[Record]]:
     """The CPU that was tuned, and its records for the model or formats."""
-    with tempfile.TemporaryDirectory() as work, contextlib.closing(Device(address, Path(work))) as device:
+    with cache.scratch() as work, contextlib.closing(Device(address, work)) as device:
         target, *others = find_targets(target_name, device.cpu)
         if others:
             raise RowloomError("tune one target at a time")
@@ -51,7 +49,7 @@ def tune(
         pool = device.threads if threads is None else thread_count(threads)
         choose_threads = threads is None and model is not None
         subjects = subjects_of(workload, heads, target, device.cpu.hardware, pool, choose_threads)
-        with _alone(device.cpu), cache.in_use():
+        with _alone(device.cpu):
             start = time.monotonic()
             reference = build("native", {name for key in workload for name in key[:2]})
             with timed_bar(f"Tuning {target.name} on {pool} threads", start, budget) as tick:

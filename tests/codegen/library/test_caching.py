@@ -6,10 +6,14 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from rowloom.codegen import build
+from rowloom.codegen.files.quantizer_library import load_quantizers
 from rowloom.codegen.library.imports import imported_code
 from rowloom.codegen.library.linking import compile_c
 from rowloom.codegen.library.machine import host_platform
+from rowloom.codegen.system import cache
 from rowloom.codegen.system.home import cache_dir
 from rowloom.runtime.native.version import PACKAGE
 
@@ -18,36 +22,49 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_cache_with_every_file_cut_repairs_itself(tmp_path, monkeypatch):
+def test_a_cache_with_an_entry_of_every_kind_cut_repairs_itself(tmp_path, monkeypatch):
+    used, use, usual = set(), cache.use, cache_dir()
+    monkeypatch.setattr(cache, "use", lambda entry, needs=None: used.add(entry) or use(entry, needs))
+
     def make(out):
-        """In a process of its own, since a library must not be cut while it is loaded."""
-        script = "import sys, rowloom.codegen as c, rowloom.codegen.files.quantizer_library as q\n"
-        script += (
-            "c.build('generic', 'Q8_K', sys.argv[1]); q.load_quantizers([('F32', 'Q8_0', False)], 'generic')"
-        )
-        subprocess.run([sys.executable, "-c", script, out], check=True)
-        return contents(out)
+        return contents(build("native", "F32", out)), load_quantizers([("F32", "Q8_0", False)], "native")
 
-    monkeypatch.setenv("ROWLOOM_HOME", str(tmp_path))
-    whole = make(tmp_path / "first")
-    for path in cache_dir().rglob("*"):
-        if path.is_file() and path.suffix and path.parent.name != "h":  # the lists of checksums stay
-            os.truncate(path, path.stat().st_size // 2)
-    assert make(tmp_path / "second") == whole
+    # A copy of just the entries that these need, found by linking them again in a cache of links.
+    whole, _ = make(tmp_path / "first")
+    monkeypatch.setenv("ROWLOOM_HOME", str(tmp_path / "links"))
+    cache_dir().mkdir(parents=True)
+    for kind in ("units", "glue", "zig"):
+        (cache_dir() / kind).symlink_to(usual / kind)
+    used.clear()
+    make(tmp_path / "second")
+    links = cache_dir()
+    monkeypatch.setenv("ROWLOOM_HOME", str(tmp_path / "damaged"))
+    for entry in (*used, links / "zig"):
+        shutil.copytree(entry, cache_dir() / entry.relative_to(links))
+
+    unit = min(cache_dir().glob("units/*/unit.o"), key=lambda path: path.stat().st_size).with_suffix(".json")
+    patterns = ("builds/*/lib*", "libraries/*/lib*", "glue/thread_pool-*/glue.o", "zig/o/*/lib*")
+    for path in (unit, *(path for pattern in patterns for path in cache_dir().glob(pattern))):
+        os.truncate(path, path.stat().st_size // 2)
+    assert make(tmp_path / "third")[0] == whole
+    assert all(use(entry) for entry in cache_dir().glob("*/*") if (entry / cache.CHECKSUMS).exists())
 
 
-def test_out_holds_nothing_of_an_earlier_build_and_all_of_the_users(tmp_path):
-    own = {"notes.txt": b"1", "librowloom-mine.so": b"2", "kernels/mine.s": b"3"}
-    wanted = contents(build("native", "F32", tmp_path / "fresh")) | own
-    for listed in (True, False):
-        out = build("native", "F32", tmp_path / "out", static=True, emit=True)
-        for name, content in own.items():
-            (out / name).write_bytes(content)
-        if not listed:
-            manifest = json.loads((out / "manifest.json").read_bytes())
-            del manifest["files"]
-            (out / "manifest.json").write_text(json.dumps(manifest))
-        assert contents(build("native", "F32", out)) == wanted
+@pytest.mark.parametrize("lists_its_files", [True, False])
+def test_out_holds_nothing_of_an_earlier_build_and_all_of_the_users(lists_its_files, tmp_path):
+    out = tmp_path / "out"
+    (out / "kernels").mkdir(parents=True)
+    earlier = ["librowloom.a", "librowloom-llama.so", "kernels/decode_Q4_0_neon_i8mm.s"]
+    own = ["notes.txt", "librowloom-mine.so", "kernels/mine.s"]
+    for name in (*earlier, *own, "../outside"):
+        (out / name).write_bytes(b"old")
+    files = {"files": [*earlier, "../outside"]} if lists_its_files else {}
+    (out / "manifest.json").write_text(json.dumps({"targets": {"neon-i8mm": {}}, **files}))
+    wanted = contents(build("native", "F32", tmp_path / "fresh")) | dict.fromkeys(own, b"old")
+    assert contents(build("native", "F32", out)) == wanted and (tmp_path / "outside").exists()
+    assert sorted(json.loads(wanted["manifest.json"])["files"]) == sorted(
+        wanted.keys() - {*own, "manifest.json"}
+    )
 
 
 def test_an_object_is_keyed_by_the_headers_that_it_reaches(tmp_path):
