@@ -30,6 +30,43 @@ LINEAR = {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
 PHI = {"rope.dimension_count": 24, "rope.scaling.attn_factor": 1.19}
 ORIGINAL = "rope.scaling.original_context_length"
+LONGROPE = {"rope_factors_long", "rope_factors_short"}
+GEMMA4 = WIDE_HEADS | {
+    "attention.key_length_swa": 32,
+    "attention.value_length_swa": 32,
+    "attention.sliding_window": 8,
+    "attention.shared_kv_layers": 0,
+    "embedding_length_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "rope.dimension_count": 64,
+    "rope.dimension_count_swa": 32,
+    "rope.freq_base_swa": 500.0,
+}
+GEMMA4_SMALL = GEMMA4 | {
+    "block_count": 6,
+    "attention.sliding_window_pattern": [True, True, False] * 2,
+    "attention.shared_kv_layers": 3,
+    "embedding_length_per_layer_input": 32,
+    "feed_forward_length": [96] * 3 + [192] * 3,
+}
+GEMMA4_EXPERTS = (
+    GEMMA4
+    | EXPERTS
+    | {
+        "attention.sliding_window_pattern": [True, False],
+        "attention.head_count_kv": [2, 1],
+        "expert_feed_forward_length": 64,
+    }
+)
+GPT_OSS = WIDE_HEADS | YARN | EXPERTS | {"expert_feed_forward_length": 96, "attention.sliding_window": 8}
+MINISTRAL = YARN | {
+    ORIGINAL: 16,
+    "rope.scaling.factor": 16.0,
+    "rope.scaling.yarn_beta_fast": 2.0,
+    "rope.scaling.yarn_beta_slow": 0.1,
+    "rope.scaling.yarn_log_multiplier": 1.0,
+    "attention.temperature_scale": 0.5,
+}
 
 # The architecture, its metadata, and optional tensors.
 CASES = {
@@ -38,6 +75,12 @@ CASES = {
     "llama-linear": ("llama", LINEAR | {"attention.head_count_kv": 4}, {"qkv_bias", "output_bias"}),
     "llama-yarn": ("llama", YARN | {"attention.head_count_kv": 1}, set()),
     "llama-odd": ("llama", ODD, {"output"}),
+    "llama-biased": ("llama", {}, {"ffn_bias"}),
+    "smollm3": ("smollm3", {"block_count": 4}, set()),
+    "mistral3": ("mistral3", MINISTRAL, {"output"}),
+    "gpt-oss": ("gpt-oss", GPT_OSS, {"output", "qkv_bias", "output_bias", "ffn_bias"}),
+    "gemma4-small": ("gemma4", GEMMA4_SMALL, set()),
+    "gemma4-experts": ("gemma4", GEMMA4_EXPERTS, {"keys_as_values"}),
     "mixtral": ("llama", EXPERTS, {"output"}),
     "qwen2": ("qwen2", {"rope.freq_base": 1e6, "use_parallel_residual": True}, {"qkv_bias"}),
     "qwen3": ("qwen3", WIDE_HEADS | YARN, {"output"}),
@@ -55,67 +98,131 @@ CASES = {
     ),
     "gemma3-27b": ("gemma3", GEMMA | {"block_count": 62, "feed_forward_length": 32}, set()),
     "phi3": ("phi3", {}, {"output"}),
-    "phi3-long": ("phi3", PHI | {ORIGINAL: 16}, {"rope_factors"}),
-    "phi3-short": ("phi3", PHI | {ORIGINAL: CONTEXT}, {"rope_factors"}),
+    "phi3-long": ("phi3", PHI | {ORIGINAL: 16}, LONGROPE),
+    "phi3-short": ("phi3", PHI | {ORIGINAL: CONTEXT}, LONGROPE),
 }
+
+
+class Tensors(dict):
+    """Seeded float32 tensors by name."""
+
+    def __init__(self):
+        self.random = np.random.RandomState(0)  # its stream never changes, which pinned results need
+
+    def matrix(self, name, *shape, biased=False, gain=1):
+        values = gain * self.random.standard_normal(shape) / np.sqrt(shape[-1])
+        self[f"{name}.weight"] = values.astype(np.float32)
+        if biased:
+            self[f"{name}.bias"] = self.random.uniform(-1, 1, shape[:-1]).astype(np.float32)
+
+    def factors(self, name, size, most=1.5, gain=1, suffix="weight"):
+        self[f"{name}.{suffix}"] = (gain * self.random.uniform(0.5, most, size)).astype(np.float32)
+
+
+def llama_like_block(tensors, index, architecture, sizes, optional):
+    block, width, hidden = f"blk.{index}", sizes["embedding_length"], sizes["feed_forward_length"]
+    head = head_size(sizes)
+    queries, keys = head * sizes["attention.head_count"], head * sizes["attention.head_count_kv"]
+    tensors.factors(f"{block}.attn_norm", width)
+    tensors.factors(
+        f"{block}.post_attention_norm" if architecture == "gpt-oss" else f"{block}.ffn_norm", width
+    )
+    tensors.matrix(f"{block}.attn_output", width, queries, biased="output_bias" in optional)
+    parts = {"qkv": queries + 2 * keys} if architecture == "phi3" else {"q": queries, "k": keys, "v": keys}
+    for name, rows in parts.items():
+        tensors.matrix(f"{block}.attn_{name}", rows, width, biased="qkv_bias" in optional)
+    if architecture in ("qwen3", "qwen3moe", "gemma3"):
+        tensors.factors(f"{block}.attn_q_norm", head)
+        tensors.factors(f"{block}.attn_k_norm", head)
+    if architecture == "gemma3":
+        tensors.factors(f"{block}.post_attention_norm", width)
+        tensors.factors(f"{block}.post_ffw_norm", width)
+    gain = 1
+    if architecture == "gpt-oss":
+        tensors.factors(f"{block}.attn_sinks", sizes["attention.head_count"], gain=3)
+        gain = 4  # enough to reach the clamp
+    biased = "ffn_bias" in optional
+    if experts := sizes.get("expert_count"):
+        rows = sizes.get("expert_feed_forward_length", hidden)
+        tensors.matrix(f"{block}.ffn_gate_inp", experts, width, biased=biased)
+        tensors.matrix(f"{block}.ffn_gate_exps", experts, rows, width, biased=biased, gain=gain)
+        tensors.matrix(f"{block}.ffn_up_exps", experts, rows, width, biased=biased, gain=gain)
+        tensors.matrix(f"{block}.ffn_down_exps", experts, width, rows, biased=biased, gain=gain**-2)
+    else:
+        parts = {"up": 2 * hidden} if architecture == "phi3" else {"gate": hidden, "up": hidden}
+        for name, rows in parts.items():
+            tensors.matrix(f"{block}.ffn_{name}", rows, width, biased=biased)
+        tensors.matrix(f"{block}.ffn_down", width, hidden, biased=biased)
+
+
+def gemma4_block(tensors, index, architecture, sizes, optional):
+    block, width, layers = f"blk.{index}", sizes["embedding_length"], sizes["block_count"]
+    local = sizes["attention.sliding_window_pattern"][index]
+    head = sizes["attention.key_length_swa" if local else "attention.key_length"]
+    hidden, kv_heads = (
+        np.broadcast_to(sizes[key], layers)[index]
+        for key in ("feed_forward_length", "attention.head_count_kv")
+    )
+    for name in ("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"):
+        tensors.factors(f"{block}.{name}", width)
+    tensors.matrix(f"{block}.attn_q", sizes["attention.head_count"] * head, width)
+    tensors.factors(f"{block}.attn_q_norm", head, gain=head**-0.5)  # the model does not scale its scores
+    if index < layers - sizes["attention.shared_kv_layers"]:
+        tensors.matrix(f"{block}.attn_k", kv_heads * head, width)
+        tensors.factors(f"{block}.attn_k_norm", head)
+        if local or "keys_as_values" not in optional:
+            tensors.matrix(f"{block}.attn_v", kv_heads * head, width, gain=3)
+    tensors.matrix(f"{block}.attn_output", width, sizes["attention.head_count"] * head)
+    tensors.matrix(f"{block}.ffn_gate", hidden, width)
+    tensors.matrix(f"{block}.ffn_up", hidden, width)
+    tensors.matrix(f"{block}.ffn_down", width, hidden)
+    tensors.factors(f"{block}.layer_output_scale", 1, most=0.9)
+    if experts := sizes.get("expert_count"):
+        rows = sizes["expert_feed_forward_length"]
+        for name in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"):
+            tensors.factors(f"{block}.{name}", width)
+        tensors.matrix(f"{block}.ffn_gate_inp", experts, width)
+        tensors.factors(f"{block}.ffn_gate_inp", width, gain=3 * width**0.5, suffix="scale")
+        tensors.matrix(f"{block}.ffn_gate_up_exps", experts, 2 * rows, width)
+        tensors.matrix(f"{block}.ffn_down_exps", experts, width, rows)
+        tensors.factors(f"{block}.ffn_down_exps", experts, suffix="scale")
+    if per_layer := sizes["embedding_length_per_layer_input"]:
+        tensors.matrix(f"{block}.inp_gate", per_layer, width)
+        tensors.matrix(f"{block}.proj", width, per_layer)
+        tensors.factors(f"{block}.post_norm", width)
+        if index == 0:
+            tensors.matrix("per_layer_token_embd", sizes["vocab_size"], layers * per_layer, gain=2)
+            tensors.matrix("per_layer_model_proj", layers * per_layer, width)
+            tensors.factors("per_layer_proj_norm", per_layer)
+    tensors["rope_freqs.weight"] = np.repeat(np.float32([1, 1e30, 1e30, 1e30]), head_size(sizes) // 8)
+
+
+# What writes a block's tensors, where that is not `llama_like_block`.
+BLOCKS = {"gemma4": gemma4_block}
+
+
+def head_size(sizes):
+    return sizes.get("attention.key_length", sizes["embedding_length"] // sizes["attention.head_count"])
 
 
 def describe(case, changes=None):
     """The metadata and float32 tensors of a case, with changes to its sizes."""
     architecture, own, optional = CASES[case]
     sizes = SIZES | own | (changes or {})
-    random = np.random.RandomState(0)  # its stream never changes, which pinned results need
-    width, hidden, tokens = (sizes[key] for key in ("embedding_length", "feed_forward_length", "vocab_size"))
-    head = sizes.get("attention.key_length", width // sizes["attention.head_count"])
-    queries, keys = head * sizes["attention.head_count"], head * sizes["attention.head_count_kv"]
-    tensors = {}
-
-    def matrix(name, *shape, biased=False):
-        tensors[f"{name}.weight"] = (random.standard_normal(shape) / np.sqrt(shape[-1])).astype(np.float32)
-        if biased:
-            tensors[f"{name}.bias"] = random.uniform(-1, 1, shape[0]).astype(np.float32)
-
-    def factors(name, size, most=1.5):
-        tensors[f"{name}.weight"] = random.uniform(0.5, most, size).astype(np.float32)
-
-    matrix("token_embd", tokens, width)
-    for block in (f"blk.{index}" for index in range(sizes["block_count"])):
-        factors(f"{block}.attn_norm", width)
-        factors(f"{block}.ffn_norm", width)
-        matrix(f"{block}.attn_output", width, queries, biased="output_bias" in optional)
-        parts = (
-            {"qkv": queries + 2 * keys} if architecture == "phi3" else {"q": queries, "k": keys, "v": keys}
-        )
-        for name, rows in parts.items():
-            matrix(f"{block}.attn_{name}", rows, width, biased="qkv_bias" in optional)
-        if architecture in ("qwen3", "qwen3moe", "gemma3"):
-            factors(f"{block}.attn_q_norm", head)
-            factors(f"{block}.attn_k_norm", head)
-        if architecture == "gemma3":
-            factors(f"{block}.post_attention_norm", width)
-            factors(f"{block}.post_ffw_norm", width)
-        if experts := sizes.get("expert_count"):
-            rows = sizes.get("expert_feed_forward_length", hidden)
-            matrix(f"{block}.ffn_gate_inp", experts, width)
-            matrix(f"{block}.ffn_gate_exps", experts, rows, width)
-            matrix(f"{block}.ffn_up_exps", experts, rows, width)
-            matrix(f"{block}.ffn_down_exps", experts, width, rows)
-        else:
-            for name, rows in (
-                {"up": 2 * hidden} if architecture == "phi3" else {"gate": hidden, "up": hidden}
-            ).items():
-                matrix(f"{block}.ffn_{name}", rows, width)
-            matrix(f"{block}.ffn_down", width, hidden)
-    factors("output_norm", width)
+    width, tokens, tensors = sizes["embedding_length"], sizes["vocab_size"], Tensors()
+    tensors.matrix("token_embd", tokens, width)
+    for index in range(sizes["block_count"]):
+        BLOCKS.get(architecture, llama_like_block)(tensors, index, architecture, sizes, optional)
+    tensors.factors("output_norm", width)
     if "output" in optional:
-        matrix("output", tokens, width)
-    for name in ["rope_freqs"] * ("rope_freqs" in optional) + ["rope_factors_long", "rope_factors_short"] * (
-        "rope_factors" in optional
-    ):
-        factors(name, sizes.get("rope.dimension_count", head) // 2, most=8)
+        tensors.matrix("output", tokens, width)
+    pairs = sizes.get("rope.dimension_count", head_size(sizes)) // 2
+    for name in ("rope_freqs", "rope_factors_long", "rope_factors_short"):
+        if name in optional:
+            tensors.factors(name, pairs, most=8)
 
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "no_vocab"}
-    return metadata | {f"{architecture}.{key}": value for key, value in sizes.items()}, tensors
+    return metadata | {f"{architecture}.{key}": value for key, value in sizes.items()}, dict(tensors)
 
 
 def write_model(path, case="llama", changes=None, metadata=None, tensors=None):

@@ -2,7 +2,18 @@
 
 from collections.abc import Callable
 
-from rowloom.runtime.architectures import gemma3, llama, phi3, qwen2, qwen3, qwen3moe
+from rowloom.runtime.architectures import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    llama,
+    mistral3,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3moe,
+    smollm3,
+)
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.nn.graph import Value
 from rowloom.runtime.nn.hyperparameters import USE_ADAPTER
@@ -10,11 +21,15 @@ from rowloom.runtime.nn.network import Network
 
 ARCHITECTURES: dict[str, Callable[[Network], Value]] = {
     "gemma3": gemma3.describe,
+    "gemma4": gemma4.describe,
+    "gpt-oss": gpt_oss.describe,
     "llama": llama.describe,
+    "mistral3": mistral3.describe,
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
     "qwen3moe": qwen3moe.describe,
+    "smollm3": smollm3.describe,
 }
 
 

@@ -18,7 +18,7 @@ from rowloom.runtime.memory import HUGE_PAGE, reserve
 from rowloom.runtime.native import abi
 from rowloom.runtime.native.cores import thread_count
 from rowloom.runtime.native.loader import REBUILD, open_build
-from rowloom.runtime.native.thread_pool import ThreadPool
+from rowloom.runtime.native.thread_pool import ThreadPool, starting_threads
 
 
 def _as_array(x: Any) -> NDArray[Any]:
@@ -132,7 +132,10 @@ class Kernels:
         """Call a function that ends in (ith, nth) from that many threads."""
         threads, weights = thread_count(threads), ctypes.byref(abi.Weights.of(w))
         with ThreadPoolExecutor(threads) as pool:
-            others = [pool.submit(function, weights, *arguments, ith, threads) for ith in range(1, threads)]
+            with starting_threads(threads):
+                others = [
+                    pool.submit(function, weights, *arguments, ith, threads) for ith in range(1, threads)
+                ]
             status = max([function(weights, *arguments, 0, threads), *(other.result() for other in others)])
         if status:
             raise RowloomError(f"{w}: {self.library.rowloom_status_message(status).decode()}")

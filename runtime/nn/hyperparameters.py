@@ -16,7 +16,7 @@ MAX_COUNT = (1 << 32) - 1
 USE_ADAPTER = "run this model through the llama.cpp adapter"
 WEIGHT_TRANSFORMS = "prism.hadamard."  # the only keys without the architecture's name that change results
 
-OTHER_MODALITIES = ("vision.", "mm.", "audio.")  # keys of encoders whose tensors are in another file
+OTHER_MODALITIES = ("vision.", "mm.", "audio.")  # the keys of image and sound encoders
 # Tensor shapes say the same, or the key concerns a part that the model lacks.
 DESCRIPTIVE = {
     "vocab_size",
@@ -36,6 +36,7 @@ NEUTRAL: dict[str, tuple[float, ...]] = {
     "attn_logit_softcapping": (0,),
     "embedding_scale": (0, 1),
     "expert_count": (0,),
+    "expert_feed_forward_length": (0,),
     "expert_gating_func": (1,),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),

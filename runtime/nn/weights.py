@@ -18,6 +18,7 @@ from rowloom.runtime.nn.hyperparameters import USE_ADAPTER
 
 PIECE_BYTES = 2 << 20  # each thread holds one piece twice while it repacks
 MAX_SPLIT = 3
+OTHER_MODALITIES = ("v.", "mm.", "a.")  # the tensors of image and sound encoders
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class WeightStore:
         self._file = file
         self._kernels = kernels
         self._repack = repack
-        self._unused = dict.fromkeys(file.tensors)
+        self._unused = dict.fromkeys(name for name in file.tensors if not name.startswith(OTHER_MODALITIES))
         self._held: list[object] = []
         self._free: NDArray[np.uint8] | None = None
         self._pending: list[_Repacking] = []

@@ -226,6 +226,35 @@ def test_features_that_are_turned_off_are_accepted(model, kernels, tmp_path):
         assert np.array_equal(other.logits(TOKENS), model.logits(TOKENS))
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope.scaling.yarn_attn_factor": 0.8782488},
+        {"rope.scaling.yarn_ext_factor": 1.0, "rope.scaling.yarn_truncate": True},
+        {"vision.block_count": 27, "vision.attention.head_count": 16, "mm.tokens_per_image": 256},
+    ],
+)
+def test_keys_of_published_files_that_change_nothing_are_accepted(changes, kernels, tmp_path):
+    results = []
+    for keys in (None, changes):
+        with Model.load(write_model(tmp_path / "model.gguf", "qwen3", keys), kernels) as model:
+            results.append(model.logits(TOKENS))
+    assert np.array_equal(*results)
+
+
+def test_the_context_ends_at_the_trained_length(path, kernels, tmp_path):
+    with Model.load(path, kernels, context=4 * CONTEXT) as model, pytest.raises(RowloomError) as refusal:
+        model.logits([1] * (CONTEXT + 1))
+    assert "trained for 256" in str(refusal.value) and "-c" not in str(refusal.value)
+    with (
+        Model.load(path, kernels, context=8) as model,
+        pytest.raises(RowloomError, match="raise the context"),
+    ):
+        model.logits([1] * 9)
+    with Model.load(write_model(tmp_path / "yarn.gguf", "qwen3", {"context_length": 64}), kernels) as model:
+        assert model.context == 4 * 64
+
+
 def test_a_router_of_nans_picks_real_experts(kernels, tmp_path):
     router = {"blk.0.ffn_gate_inp.weight": np.full((8, 128), np.nan, np.float32)}
     with Model.load(write_model(tmp_path / "nan.gguf", "qwen3moe", tensors=router), kernels) as model:

@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.native.cores import thread_count, usable_cores
+from rowloom.runtime.native.thread_pool import ThreadPool
 
 CPU = "sys/devices/system/cpu/cpu"
 PAIRED = {f"{CPU}{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}
@@ -52,3 +54,17 @@ def test_a_mask_of_one_cpu_gives_one_thread():
 def test_refuses_an_absurd_count(threads):
     with pytest.raises(RowloomError, match="choose 1 to"):
         thread_count(threads)
+
+
+def test_threads_that_cannot_start_get_one_line_and_leave_none_behind(kernels, monkeypatch):
+    before, start = set(threading.enumerate()), threading.Thread.start
+
+    def start_two(thread):
+        if len(set(threading.enumerate()) - before) == 2:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_two)
+    with pytest.raises(RowloomError, match="start 5 threads; use fewer"):
+        ThreadPool(kernels.library, 5)
+    assert not set(threading.enumerate()) - before
