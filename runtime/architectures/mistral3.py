@@ -21,7 +21,7 @@ def _query_factors(net: Network) -> Value | None:
     growth = net.sizes.number("attention.temperature_scale", 0, 1e3, 0.0)
     original = original_length(net.sizes)
 
-    def factors(positions: NDArray[np.float64], length: int) -> NDArray[np.float64]:
+    def factors(positions: NDArray[np.float64], turned: bool) -> NDArray[np.float64]:
         return 1 + growth * np.log1p(positions[:, None] // original)
 
     return net.graph.by_position(factors, 1) if growth else None

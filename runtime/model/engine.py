@@ -15,6 +15,7 @@ from rowloom.runtime.native.thread_pool import ThreadPool
 from rowloom.runtime.nn.hyperparameters import Hyperparameters
 from rowloom.runtime.nn.network import Network
 from rowloom.runtime.nn.plan import Plan
+from rowloom.runtime.nn.position_rows import PositionRows
 from rowloom.runtime.nn.weights import WeightStore
 
 FEW_TOKENS = 16  # up to here, a step is bound by memory as generation is, and runs on the same threads
@@ -31,15 +32,6 @@ class Request(NamedTuple):
     context: Context
     ids: list[int]
     outputs: int
-
-
-class _Part(NamedTuple):
-    """As much of a request as goes into one step."""
-
-    context: Context
-    ids: list[int]
-    outputs: int
-    final_length: int  # of the sequence, once the whole request is done
 
 
 class Engine:
@@ -67,7 +59,9 @@ class Engine:
         self._memory_factories = list(graph.memories.values())
         self._most_segments = graph.operators.most_segments
         self._ids = self.plan.array(network.ids).view(np.int32)[:, 0]
-        self._tables = [(table, self.plan.array(rows)) for table, rows in graph.position_tables.items()]
+        self._position_rows = [
+            PositionRows(table, self.plan.array(rows)) for table, rows in graph.position_tables.items()
+        ]
 
     def new_context(self) -> Context:
         return Context([create() for create in self._memory_factories])
@@ -84,8 +78,9 @@ class Engine:
                 context.checkpoint()
         return logits
 
-    def _steps(self, requests: Sequence[Request]) -> Iterator[list[_Part]]:
-        parts: list[_Part] = []
+    def _steps(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        """Cut the requests into steps. Tokens that a context's memories lack go before its new ones."""
+        parts: list[Request] = []
         room = self.plan.batch
         for context, new_ids, outputs in requests:
             final_length = len(context.tokens) + len(new_ids)
@@ -96,7 +91,7 @@ class Engine:
             while start < len(ids):
                 end = min(start + room, len(ids))
                 wanted = max(0, end - max(start, len(ids) - outputs))
-                parts.append(_Part(context, ids[start:end], wanted, final_length))
+                parts.append(Request(context, ids[start:end], wanted))
                 room, start = room - (end - start), end
                 if not room or len(parts) == self._most_segments:
                     yield parts
@@ -104,14 +99,13 @@ class Engine:
         if parts:
             yield parts
 
-    def _step(self, pools: Pools, parts: Sequence[_Part], logits: int) -> None:
+    def _step(self, pools: Pools, parts: Sequence[Request], logits: int) -> None:
         segments, row = [], 0
-        for context, ids, outputs, final_length in parts:
+        for context, ids, outputs in parts:
             position, count = context.evaluated, len(ids)
             self._ids[row : row + count] = ids
-            positions = np.arange(position, position + count, dtype=np.float64)
-            for table, rows in self._tables:
-                rows[row : row + count] = table(positions, final_length)
+            for rows in self._position_rows:
+                rows.fill(row, position, count, context.turned)
             segments.append(Segment(position, count, outputs, context.begin_step(count)))
             row += count
         self.plan.run(pools.generation if row <= FEW_TOKENS else pools.prompt, segments, logits)

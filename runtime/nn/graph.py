@@ -12,8 +12,8 @@ from rowloom.runtime.native.kv_cache import KvLayout
 from rowloom.runtime.native.layer_memory import LayerMemory
 from rowloom.runtime.native.operators import Operators
 
-# From the positions of a sequence's tokens, and the length that it is about to reach, to a row for each.
-PositionTable = Callable[[NDArray[np.float64], int], NDArray[Any]]
+# A row for each of some positions, given also whether their sequence is past the graph's turning length.
+PositionTable = Callable[[NDArray[np.float64], bool], NDArray[Any]]
 
 
 @dataclass(eq=False)

@@ -35,10 +35,10 @@ class Rope:
         """How many leading elements of a head turn."""
         return 2 * len(self.frequencies)
 
-    def table(self, positions: NDArray[np.float64], length: int) -> NDArray[np.float64]:
-        """For each position in a sequence of that length, every pair's cosine and then every pair's sine."""
+    def table(self, positions: NDArray[np.float64], long: bool) -> NDArray[np.float64]:
+        """For each position, every pair's cosine and then every pair's sine."""
         frequencies = self.frequencies
-        if self.long_frequencies is not None and length > self.original_length:
+        if long and self.long_frequencies is not None:
             frequencies = self.long_frequencies
         angles = positions[:, None] * frequencies
         return self.magnitude * np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
