@@ -14,9 +14,11 @@ from rowloom.codegen.workload import threads_task, workload_of_model
 from rowloom.runtime.architectures import architecture_of
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.model.drafts import WITHOUT_WEIGHTS, Draft
 from rowloom.runtime.model.model import DEFAULT_BATCH, Model
 from rowloom.runtime.native.cores import default_threads
 from rowloom.runtime.native.kernels import Kernels
+from rowloom.runtime.native.quantizer import DRAFT_FORMAT
 from rowloom.runtime.nn.hyperparameters import Hyperparameters
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
@@ -34,6 +36,7 @@ def load_model(
     batch: int = DEFAULT_BATCH,
     prompt_threads: int | None = None,
     kernels: str | os.PathLike[str] | None = None,
+    draft: Draft = "lookup",
 ) -> Model:
     """Get the model that `-m` would name, build the kernels for its formats unless cached, and load it.
 
@@ -42,20 +45,17 @@ def load_model(
     if kernels is not None and target != "native":
         raise RowloomError("give --target or --kernels, not both")
     library = None if kernels is None else Kernels.load(user_path(kernels))
-    file = GgufFile.open(resolve_model(spec))
-    # A model that cannot run is refused before the wait for its kernels.
-    architecture_of(file)
-    Hyperparameters(file, context)
-    for tensor in file.tensors.values():
-        if tensor.type.name not in FORMATS:
-            raise file.error(
-                f"tensor {tensor.name!r} is {tensor.type.name}, which has no kernels; "
-                "`codegen info` lists the formats"
-            )
+    file = _open_runnable(spec, context)
+    formats = formats_in(file)
+    if draft == "self":
+        formats.append(DRAFT_FORMAT)
+    elif draft not in WITHOUT_WEIGHTS:
+        with _open_runnable(_draft_spec(draft), context) as draft_file:
+            draft, formats = draft_file.path, formats + formats_in(draft_file)
     if library is None:
         require_target(find_targets(target)[-1], this_cpu(), "use --target native")
-        library = Kernels.load(build(target, formats_in(file), threads=threads))
-    elif lacking := [name for name in formats_in(file) if not library.supports(name)]:
+        library = Kernels.load(build(target, formats, threads=threads))
+    elif lacking := [name for name in formats if not library.supports(name)]:
         raise RowloomError(
             f"{kernels} has no {lacking[0]} kernels; build it with `codegen build -m {file.path.name}`"
         )
@@ -68,8 +68,36 @@ def load_model(
         progress.bar("Loading the weights", 1) if slow else contextlib.nullcontext(lambda _: None) as advance
     ):
         return Model.load(
-            file, library, threads, context, repack, batch, progress=advance, prompt_threads=prompt_threads
+            file,
+            library,
+            threads,
+            context,
+            repack,
+            batch,
+            progress=advance,
+            prompt_threads=prompt_threads,
+            draft=draft,
         )
+
+
+def _open_runnable(spec: str | os.PathLike[str] | None, context: int | None) -> GgufFile:
+    """A model that cannot run is refused before the wait for its kernels."""
+    file = GgufFile.open(resolve_model(spec))
+    architecture_of(file)
+    Hyperparameters(file, context)
+    for tensor in file.tensors.values():
+        if tensor.type.name not in FORMATS:
+            raise file.error(
+                f"tensor {tensor.name!r} is {tensor.type.name}, which has no kernels; "
+                "`codegen info` lists the formats"
+            )
+    return file
+
+
+def _draft_spec(draft: Draft) -> Draft:
+    if isinstance(draft, str) and not set(draft) & {"/", "."} and not os.path.exists(draft):
+        raise RowloomError(f"there is no drafter {draft!r}; give lookup, self, none, or a model as for -m")
+    return draft
 
 
 def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | None]:

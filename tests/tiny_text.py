@@ -1,5 +1,6 @@
 """Small vocabularies, and a model that recites, for tests of everything around the arithmetic."""
 
+import copy
 import functools
 import json
 import threading
@@ -7,6 +8,7 @@ import threading
 import numpy as np
 import tokenizers
 
+from rowloom.runtime.generation.drafting.speculation import Speculation
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.text.chat_template import ChatTemplate
 from rowloom.runtime.text.tokenizer import Tokenizer
@@ -57,30 +59,62 @@ def tokenizer_of(metadata):
     return Tokenizer.from_gguf(GgufFile(["tiny.gguf"], metadata, {}))
 
 
+def vocabulary_with(added, **changes):
+    """A byte-level vocabulary with further tokens at its end: their types by their spellings."""
+    keys = vocabulary("qwen2", **changes)
+    keys["tokenizer.ggml.tokens"] += added.keys()
+    keys["tokenizer.ggml.token_type"] += added.values()
+    return keys
+
+
 class Reciter:
-    """Answers each prompt with the next of its scripts, and records what it was asked to evaluate."""
+    """Answers each prompt with the next of its scripts, and records what it was asked to evaluate.
 
-    def __init__(self, *scripts, pre="qwen2", context=200):
-        self.tokenizer = tokenizer_of(vocabulary(pre))
+    It has a clock, which a step advances by `cost` of its number of tokens. "<unk>" in a script is a Ctrl-C.
+    """
+
+    batch, batch_invariant, trained_context = 512, True, 10_000
+
+    def __init__(self, *scripts, keys=None, context=200, speculation=None, cost=lambda tokens: 1):
+        self.tokenizer = tokenizer_of(keys or vocabulary("qwen2"))
         self.chat_template = ChatTemplate(CHATML, self.tokenizer)
-        self.context = context
+        self.speculation = speculation or Speculation()
+        self.context, self.vocabulary, self.cost = context, len(self.tokenizer), cost
         self.lock = threading.RLock()
-        self.tokens = []
-        self.batches = []
-        self._scripts = iter(scripts)
-        self._coming = []
-        self._said = None
+        self.batches, self.seconds = [], 0.0
+        self._scripts, self._text, self._tokens = iter(scripts), [], []
 
-    def evaluate(self, tokens):
-        if list(tokens) != [self._said]:
-            self._coming = self.tokenizer.encode(next(self._scripts) + "<|im_end|>", add_bos=False)
-        self.tokens += tokens
+    tokens = property(lambda self: self._tokens.copy())
+    length = evaluated = property(lambda self: len(self._tokens))
+    room = property(lambda self: self.context - self.length)
+
+    def evaluate(self, tokens, outputs=1):
+        script = self.tokenizer.encode(next(self._scripts) + "<|im_end|>", add_bos=False)
+        self._text = [*self._tokens, *tokens, *script]
+        return self._append(tokens, outputs)
+
+    def evaluate_many(self, parts):
+        self.seconds += self.cost(sum(len(tokens) for _, tokens, _ in parts))
+        return [sequence._append(tokens, outputs) for sequence, tokens, outputs in parts]
+
+    def _append(self, tokens, outputs):
+        self._tokens += tokens
         self.batches.append(list(tokens))
-        assert len(self.tokens) <= self.context
-        self._said = self._coming.pop(0)
-        if self.tokenizer.spellings[self._said] == "<unk>":
+        assert self.room >= 0
+        coming = self._text[self.length - outputs + 1 :][:outputs]
+        if outputs and self.tokenizer.spellings[coming[0]] == "<unk>":
             raise KeyboardInterrupt
-        return 50 * np.eye(1, len(self.tokenizer), self._said, np.float32)
+        logits = np.zeros((outputs, self.vocabulary), np.float32)
+        logits[range(len(coming)), coming] = 50
+        return logits
 
     def rewind(self, length):
-        del self.tokens[length:]
+        del self._tokens[length:]
+
+    def fork(self):
+        twin = copy.copy(self)
+        twin._tokens = self.tokens
+        return twin
+
+    def close(self):
+        self._tokens = []

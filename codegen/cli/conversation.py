@@ -1,72 +1,70 @@
 """The loop of `codegen chat`."""
 
-import contextlib
-import io
-import sys
+import re
 from collections.abc import Callable
 
 from rowloom.codegen.cli.answer import show_answer
+from rowloom.codegen.cli.terminal import MessageReader
 from rowloom.codegen.system.progress import note
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.generation.loop import Generation
 from rowloom.runtime.text.chat_template import Message
 
-HELP = "Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves. End a line with \\ to go on."
+HINT = "/help lists the commands, and /exit or Ctrl-D leaves."
+HELP = (
+    "/clear  forgets all but the system prompt",
+    "/help   shows this list",
+    "/exit   leaves, as do /quit and Ctrl-D",
+    "Ctrl-C stops an answer. End a line with \\ to go on in the next. Pasted lines make one message.",
+)
+COMMAND = re.compile(r"/(\w+|\?)")  # alone in a message
+TEMPLATE_SWITCHES = ("/think", "/no_think")  # for Qwen3 and SmolLM3
 
 Replier = Callable[[list[Message]], Generation]
 
 
 def converse(reply: Replier, opening: list[Message]) -> None:
     """Answer each message on stdin. At a terminal, an error costs one message; otherwise it is the end."""
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives input() editing and history)
-        note(HELP)
-    elif isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-
+    reader = MessageReader()
+    if reader.interactive:
+        note(HINT)
     messages = list(opening)
     while True:
         try:
-            text = _read_message(interactive)
-            if text is None or text.strip() == "/exit":
+            text = reader.read()
+            if text is None or (word := text.strip()) in ("/exit", "/quit"):
                 return
-            if text.strip() == "/clear":
+            if word == "/clear":
                 messages = list(opening)
-            elif text.strip():
+            elif word in ("/help", "/?"):
+                for line in HELP:
+                    note(line)
+            elif COMMAND.fullmatch(word) and word not in TEMPLATE_SWITCHES:
+                note(f"There is no command {word}; {HINT}")
+            elif word:
                 messages = _take_turn(reply, messages, text)
-        except (KeyboardInterrupt, RowloomError) as error:
-            if not interactive:
+        except KeyboardInterrupt:
+            if not reader.interactive:
                 raise
-            note(f"error: {error}; /clear starts afresh" if isinstance(error, RowloomError) else f"\n{HELP}")
-
-
-def _read_message(interactive: bool) -> str | None:
-    lines: list[str] = []
-    try:
-        while (line := _read_line(". " if lines else "> ", interactive)).endswith("\\"):
-            lines.append(line[:-1])
-    except EOFError:
-        return "\n".join(lines) or None
-    return "\n".join([*lines, line])
-
-
-def _read_line(marker: str, interactive: bool) -> str:
-    if interactive and sys.stdout.isatty():
-        return input(marker)
-    if interactive:
-        print(marker, end="", file=sys.stderr, flush=True)
-    return input()
+            note("")
+            note(HINT)
+        except RowloomError as error:
+            if not reader.interactive:
+                raise
+            note(f"error: {error}; /clear starts afresh")
 
 
 def _take_turn(reply: Replier, messages: list[Message], text: str) -> list[Message]:
     asked = [*messages, {"role": "user", "content": text}]
-    shown: list[str] = []
+    generation = reply(asked)
     try:
-        show_answer(reply(asked), shown)
+        show_answer(generation)
     except KeyboardInterrupt:
-        note("Stopped." if shown else "Stopped before the answer began, so the message is dropped.")
-        if not shown:
+        if not generation.text:
+            note("Stopped before the answer began, so the message is dropped.")
             return messages
-    return [*asked, {"role": "assistant", "content": "".join(shown)}]
+        note("Stopped.")
+    answer = {"role": "assistant", "content": generation.text}
+    if generation.reasoning:  # the template decides whether the model sees it again
+        answer["reasoning_content"] = generation.reasoning
+    return [*asked, answer]

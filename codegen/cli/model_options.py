@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Option
 
 from rowloom.codegen.cli import options
+from rowloom.codegen.system.progress import note
 
 if TYPE_CHECKING:
     from rowloom.runtime.model.model import Model
@@ -54,7 +55,7 @@ class ModelOptions:
             spec = f"{self.spec}:{self.hub_file}" if self.hub_file else self.spec
         if batches := [size for size in (self.batch, self.physical_batch) if size]:
             settings["batch"] = min(batches)
-        return load_model(
+        model = load_model(
             spec,
             self.threads,
             self.target,
@@ -64,3 +65,6 @@ class ModelOptions:
             kernels=self.kernels,
             **settings,
         )
+        if context and context > model.context:
+            note(f"The context holds {model.context} tokens, since the model was trained for no more.")
+        return model

@@ -7,6 +7,7 @@ from rowloom.codegen.library.layouts import faster_layouts, repackings, with_lay
 from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.library.units import Unit
 from rowloom.runtime.gguf.tensor_types import tensor_type
+from rowloom.runtime.native.quantizer import DRAFT_FORMAT
 from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.operators.catalog import executor_declarations, per_token_generators
 from rowloom.schedules.targets import Target
@@ -51,6 +52,10 @@ class Contents:
             for tiles, most_columns in {classes[shape]: most for shape, most in SHAPE_CLASSES.items()}.items()
         ]
         self.repackers = [self._repacker(*way) for way in repackings(layouts)]
+        self.draft_quantizer = "NULL"
+        if DRAFT_FORMAT in formats:
+            unit = self._unit("quantizers.kernel:quantizer", "F32", DRAFT_FORMAT, False)
+            self.draft_quantizer = unit.symbol("quantize")
 
     def operators(self) -> dict[str, str]:
         """The C parameters of each operator. Like `table`, it needs the units compiled."""
@@ -68,6 +73,7 @@ class Contents:
             "lanes": self.target.lanes,
             "tiles": asdict(self.tiles),
             "format_count": len(self.formats),
+            "quantize_draft": self.draft_quantizer,
             **{name: unit.symbol(name) for unit in self.operator_units for name in unit.signatures},
         }
         features = self.target.features

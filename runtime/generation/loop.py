@@ -1,22 +1,20 @@
-"""Continue a prompt, token by token."""
+"""Continue a prompt, as its text is read."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Literal, Protocol
+import weakref
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.generation.sampling import Sampler, Sampling
-from rowloom.runtime.text.chat_template import ChatTemplate, Message, check_messages
+from rowloom.runtime.generation.answer import Answer, Ending, check_characters, prompt_tokens
+from rowloom.runtime.generation.context import Context, evaluate_prompt, restore
+from rowloom.runtime.generation.drafting.speculation import Speculation
+from rowloom.runtime.generation.sampling import Sampling
+from rowloom.runtime.text.chat_template import ChatTemplate, Message, Variables, check_messages
+from rowloom.runtime.text.reasoning import Part, ReasoningSplitter
 from rowloom.runtime.text.tokenizer import Tokenizer
 
-MAX_CHARACTERS_PER_TOKEN = 32  # on average over a prompt, so that a huge one is refused unread
 
-
-class LanguageModel(Protocol):
+class LanguageModel(Context, Protocol):
     """What generation needs of a model."""
 
     @property
@@ -24,99 +22,91 @@ class LanguageModel(Protocol):
     @property
     def chat_template(self) -> ChatTemplate: ...
     @property
-    def context(self) -> int: ...
-    @property
-    def tokens(self) -> Sequence[int]: ...
-    @property
-    def lock(self) -> AbstractContextManager[object]: ...
-    def evaluate(self, tokens: Sequence[int], /) -> NDArray[np.float32]: ...
-    def rewind(self, length: int, /) -> None: ...
+    def speculation(self) -> Speculation: ...
 
 
 class Generation(Iterator[str]):
     """An answer that is computed as it is read, in pieces of whole characters.
 
-    Whatever start the prompt shares with the model's context is not evaluated again. The counts and
-    times grow during iteration, and `ending` then says what ended the answer.
+    The counts and times grow during iteration, and `ending` then says what ended the answer. With `special`,
+    the pieces are all that the model writes, with its reasoning and its control tokens.
     """
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        prompt: Sequence[int],
-        sampling: Sampling,
-        max_tokens: int | None = None,
-        stop: str | Sequence[str] = (),
-        drop_first_space: bool = False,
-    ) -> None:
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        if len(prompt) == 0:
-            raise RowloomError("the prompt is empty; give some text")
-        if len(prompt) > model.context:
-            raise _too_long(f"{len(prompt)} tokens", model)
-        if max_tokens is not None and max_tokens < 0:
-            raise RowloomError(f"max_tokens is {max_tokens}; it must be 0 or more, or None for no limit")
-        if "" in stops:
-            raise RowloomError("a stop string is empty; give some text, or leave it out")
-
-        self.tokens: list[int] = []
-        self.ending: Literal["end", "stop", "max_tokens", "context"] | None = None
-        self.reused_tokens = self.prompt_tokens = self.decoded_tokens = 0
+    def __init__(self, model: LanguageModel, answer: Answer, special: bool, exact: bool) -> None:
+        self.special = special
+        self.reused_tokens = self.prompt_tokens = self.decoded_tokens = self.steps = 0
         self.prompt_seconds = self.decode_seconds = 0.0
-        self._model = model
-        pieces = model.tokenizer.stream(self._sample(list(prompt), Sampler(sampling), max_tokens))
-        self._pieces = self._until_stop(_without_first_space(pieces) if drop_first_space else pieces, stops)
+        self._model, self._answer, self._exact = model, answer, exact
+        self._parts_read = 0
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._answer.history[self._answer.prompt_length :]
+
+    @property
+    def ending(self) -> Ending | None:
+        return self._answer.ending
+
+    @property
+    def text(self) -> str:
+        """The answer so far, without reasoning or control tokens."""
+        return self._answer.transcript.text("answer")
+
+    @property
+    def reasoning(self) -> str:
+        return self._answer.transcript.text("reasoning")
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        for part in self.parts():
+            if self.special or part.kind == "answer":
+                return part.text
+        raise StopIteration
 
-    def _sample(self, history: list[int], sampler: Sampler, max_tokens: int | None) -> Iterator[int]:
-        tokenizer = self._model.tokenizer
-        while len(self.tokens) != max_tokens:
-            if len(history) > self._model.context:
-                self.ending = "context"
-                return
-            start = time.perf_counter()
+    def parts(self) -> Iterator[Part]:
+        """The pieces of every kind that have not been read yet."""
+        parts = self._answer.transcript.parts
+        while self._parts_read < len(parts) or not self.ending:
+            if self._parts_read < len(parts):
+                self._parts_read += 1
+                yield parts[self._parts_read - 1]
+                continue
             with self._model.lock:
-                logits, reused = self._next_logits(history)
-            token = sampler.sample(logits[: len(tokenizer)], history)
-            if self.tokens:
-                self.decoded_tokens += 1
-                self.decode_seconds += time.perf_counter() - start
-            else:
-                self.reused_tokens, self.prompt_tokens = reused, len(history) - reused
-                self.prompt_seconds = time.perf_counter() - start
-            if token in tokenizer.ends:
-                self.ending = "end"
-                return
-            history.append(token)
-            self.tokens.append(token)
-            yield token
-        self.ending = "max_tokens"
+                if self.prompt_tokens:
+                    self._step()
+                else:
+                    self._read_prompt()
 
-    def _next_logits(self, history: list[int]) -> tuple[NDArray[np.float32], int]:
-        # Compared at every step, because the model may serve another caller between two pieces.
-        held, shared = list(self._model.tokens), len(history) - 1
-        if held != history[:-1]:
-            limit = min(len(held), shared)
-            self._model.rewind(next((i for i in range(limit) if held[i] != history[i]), limit))
-            shared = len(self._model.tokens)
-        return self._model.evaluate(history[shared:])[-1], shared
+    def _read_prompt(self) -> None:
+        model, prompt, start = self._model, self._answer.history, time.perf_counter()
+        latest, latest_prompt_length = _LATEST.get(model, (None, 0))
+        previous = latest() if latest else None
+        # An answer that is still being read moves to a sequence of its own, or each would evict the other.
+        if previous and previous is not self._answer and not previous.ending:
+            previous.sequence = model.fork()
+        _LATEST[model] = weakref.ref(self._answer), len(prompt)
 
-    def _until_stop(self, pieces: Iterable[str], stops: list[str]) -> Iterator[str]:
-        """Pass text on, holding back any end of it that may grow into a stop string."""
-        held = ""
-        for piece in pieces:
-            held += piece
-            if starts := [held.index(stop) for stop in stops if stop in held]:
-                self.ending, held = "stop", held[: min(starts)]
-                break
-            doubtful = (i for i in range(len(held)) if any(stop.startswith(held[i:]) for stop in stops))
-            if safe := next(doubtful, len(held)):
-                yield held[:safe]
-                held = held[safe:]
-        if held:
-            yield held
+        # A prompt that goes on from an answer, or from the caller's own `evaluate`, keeps all of that.
+        held = model.length
+        goes_on = held != latest_prompt_length and 0 < held < len(prompt) and prompt[:held] == model.tokens
+        logits, self.reused_tokens = evaluate_prompt(model, prompt, self._exact and not goes_on)
+        evaluated = len(prompt) - self.reused_tokens
+        self._answer.choose(logits)
+        self.prompt_tokens, self.prompt_seconds = evaluated, time.perf_counter() - start
+
+    def _step(self) -> None:
+        answer, start = self._answer, time.perf_counter()
+        # The caller may have used the model between two pieces.
+        if answer.sequence.tokens != answer.history[:-1]:
+            restore(answer.sequence, answer.history[:-1], answer.prompt_length)
+        self.decoded_tokens += self._model.speculation.step([answer])
+        self.steps += 1
+        self.decode_seconds += time.perf_counter() - start
+        if answer.ending and answer.sequence is not self._model:
+            answer.sequence.close()
+
+
+# The answer that last began in each model's own context, and the length of its prompt.
+_LATEST: MutableMapping[LanguageModel, tuple[weakref.ref[Answer], int]] = weakref.WeakKeyDictionary()
 
 
 def complete(
@@ -125,12 +115,12 @@ def complete(
     sampling: Sampling,
     max_tokens: int | None = None,
     stop: str | Sequence[str] = (),
+    special: bool = False,
 ) -> Generation:
     """Continue raw text, in which control tokens count, or tokens."""
-    if isinstance(prompt, str):
-        _check_size(len(prompt), model)
-        prompt = model.tokenizer.encode(prompt) if prompt else []
-    return Generation(model, prompt, sampling, max_tokens, stop)
+    tokens = prompt_tokens(prompt, model.tokenizer, model)
+    answer = Answer(model, model.tokenizer, tokens, sampling, max_tokens, stop)
+    return Generation(model, answer, special, exact=True)
 
 
 def reply(
@@ -139,30 +129,21 @@ def reply(
     sampling: Sampling,
     max_tokens: int | None = None,
     stop: str | Sequence[str] = (),
+    special: bool = False,
+    variables: Variables | None = None,
 ) -> Generation:
     """Write the assistant's next message."""
-    _check_size(check_messages(messages), model)
-    prompt = model.chat_template.encode(messages)
-    return Generation(model, prompt, sampling, max_tokens, stop, model.tokenizer.adds_space)
+    check_characters(check_messages(messages), model)
+    tokenizer = model.tokenizer
+    tokens = prompt_tokens(model.chat_template.encode(messages, variables=variables), tokenizer, model)
+    answer = Answer(
+        model, tokenizer, tokens, sampling, max_tokens, stop, ReasoningSplitter(tokenizer, tokens)
+    )
+    # In a conversation under way, keeping the earlier turns matters more than the last bits of the logits.
+    under_way = any(message["role"] == "assistant" for message in messages)
+    return Generation(model, answer, special, exact=not under_way)
 
 
 def opening(system: str | None) -> list[Message]:
     """A conversation before its first question. With None, the template's own system prompt applies."""
     return [] if system is None else [{"role": "system", "content": system}]
-
-
-def _without_first_space(pieces: Iterator[str]) -> Iterator[str]:
-    yield next(pieces, "").removeprefix(" ")
-    yield from pieces
-
-
-def _check_size(characters: int, model: LanguageModel) -> None:
-    if characters > MAX_CHARACTERS_PER_TOKEN * model.context:
-        raise _too_long(f"{characters} characters", model)
-
-
-def _too_long(size: str, model: LanguageModel) -> RowloomError:
-    return RowloomError(
-        f"the prompt has {size}, too many for the context of {model.context} tokens; "
-        "shorten it, or raise the context (-c)"
-    )

@@ -1,82 +1,138 @@
 """Choose the next token from logits."""
 
+import contextlib
 import functools
 import math
+import numbers
+import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.generation.noise import gumbel_noise
+from rowloom.runtime.gguf.file import GgufFile
 
 GROUPS = 2048
-BLOCK = 512
+MAX_MARGIN = 4.0  # of a token's score over the next best one: any more is as good as certain
+
+# Under general.sampling, a file may say how its model is best sampled.
+FILE_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
+}
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """llama.cpp's settings and defaults, in its order: penalty, top-k, top-p, min-p, temperature."""
+    """llama.cpp's settings and defaults, in its order: penalties, top-k, top-p, min-p, temperature."""
 
     temperature: float = 0.8  # 0 takes the likeliest token
     top_k: int = 40  # 0 keeps all
     top_p: float = 0.95  # 1 keeps all
     min_p: float = 0.05  # 0 keeps all
     repeat_penalty: float = 1.0  # 1 is none
-    repeat_last_n: int = 64  # how far back the penalty looks; -1 is the whole context
+    repeat_last_n: int = 64  # how far back the penalties look; -1 is the whole context
     seed: int | None = None  # None differs from run to run
+    presence_penalty: float = 0.0  # taken from the logit of each recent token
+    frequency_penalty: float = 0.0  # taken once for each time that the token occurred
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_k", self.top_k >= 0, "0 or more"),
+            ("top_k", _is_whole(self.top_k, 0), "a whole number, 0 or more"),
             ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
             ("repeat_penalty", 1e-6 <= self.repeat_penalty <= 1e6, "from 1e-6 to 1e6"),
-            ("repeat_last_n", self.repeat_last_n >= -1, "-1 or more"),
-            ("seed", self.seed is None or self.seed >= 0, "0 or more"),
+            ("repeat_last_n", _is_whole(self.repeat_last_n, -1), "a whole number, -1 or more"),
+            ("seed", self.seed is None or _is_whole(self.seed, 0), "a whole number, 0 or more"),
+            ("presence_penalty", abs(self.presence_penalty) <= 1e6, "from -1e6 to 1e6"),
+            ("frequency_penalty", abs(self.frequency_penalty) <= 1e6, "from -1e6 to 1e6"),
         ):
             if not valid:
                 raise RowloomError(f"{name} is {getattr(self, name)}; it must be {expected}")
 
 
-class Sampler:
-    """Draws tokens by one `Sampling`, with a random sequence of its own."""
+def _is_whole(value: object, minimum: int) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) >= minimum
 
-    def __init__(self, settings: Sampling) -> None:
+
+def default_sampling(file: GgufFile) -> Sampling:
+    """The settings that a model's file recommends. One that makes no sense is passed over."""
+    settings = Sampling()
+    for key, name in FILE_KEYS.items():
+        value = file.metadata.get(f"general.sampling.{key}")
+        if isinstance(value, int | float):
+            changes: dict[str, Any] = {name: max(value, 0) if name == "top_k" else value}  # -1 also keeps all
+            with contextlib.suppress(RowloomError):
+                settings = replace(settings, **changes)
+    return settings
+
+
+class Sampler:
+    """Draws tokens by one `Sampling`: the winner is the token whose log-probability plus noise is largest.
+
+    The noise depends on the seed, the position and the token alone. So a draw does not depend on earlier
+    draws, and a drafter with similar logits mostly draws the same token.
+    """
+
+    def __init__(self, settings: Sampling, suppressed: Sequence[int] = ()) -> None:
         self.settings = settings
-        self._random = np.random.default_rng(settings.seed)
+        self._seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)
+        self._suppressed = np.array(suppressed, np.intp)
+        self._temperature = min(max(settings.temperature, 1e-30), 1e30)
+        self._penalizes = settings.repeat_last_n != 0 and (
+            (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0)
+        )
 
     def sample(self, logits: NDArray[np.float32], history: Sequence[int] = ()) -> int:
-        tokens, weights = self.candidates(logits, history)
-        # A running sum over a whole vocabulary is slow: draw a block of it, then a token of that.
-        start = BLOCK * self._draw(np.add.reduceat(weights, np.arange(0, weights.size, BLOCK)))
-        return int(tokens[start + self._draw(weights[start : start + BLOCK])])
+        """The token that follows `history`."""
+        return self._draw(self._adjusted(logits, history), len(history))
 
-    def candidates(
-        self, logits: NDArray[np.float32], history: Sequence[int] = ()
-    ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-        """The tokens that can be drawn, and weights in proportion to their probabilities."""
-        settings = self.settings
-        logits = self._penalize(logits, history)
+    def sample_with_margin(self, logits: NDArray[np.float32], history: Sequence[int]) -> tuple[int, float]:
+        """Also how far its logit could fall before another token wins, up to MAX_MARGIN."""
+        logits = self._adjusted(logits, history)
+        token = self._draw(logits, len(history))
+        rivals = np.flatnonzero(logits >= logits[token] - MAX_MARGIN)
+        if rivals.size == 1:
+            return token, MAX_MARGIN
+        scores = logits[rivals].astype(np.float64)
+        if self.settings.temperature:
+            scores += self._temperature * gumbel_noise(self._seed, len(history), rivals)
+        is_token = rivals == token
+        return token, min(MAX_MARGIN, float(scores[is_token][0] - scores[~is_token].max()))
+
+    def candidates(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
+        """The tokens that top-k, top-p and min-p leave."""
         best = logits.argmax()
-        if not math.isfinite(logits[best]):
+        top = float(logits[best])
+        if not math.isfinite(top):
             raise RowloomError("the model's output is not finite; its weights are damaged, so get it again")
+        settings = self.settings
         if settings.temperature == 0:
-            return np.array([best]), np.ones(1, np.float32)
+            return np.array([best])
+        # Most often min-p leaves one token, and nothing needs sorting.
+        if settings.min_p and np.count_nonzero(logits >= top + math.log(settings.min_p)) == 1:
+            return np.array([best])
+        return self._shortlist(logits, top)
 
-        tokens = self._shortlist(logits, float(logits[best]))
-        weights = (logits if tokens.size == logits.size else logits[tokens]) - logits[best]
-        with np.errstate(over="ignore"):
-            weights /= min(max(settings.temperature, 1e-30), 1e30)
-        return tokens, np.exp(weights, out=weights)
-
-    def _draw(self, weights: NDArray[np.float32]) -> int:
-        cumulative = weights.cumsum(dtype=np.float64)
-        return int(cumulative.searchsorted(self._random.random() * cumulative[-1], side="right"))
+    def _draw(self, logits: NDArray[np.float32], position: int) -> int:
+        tokens = self.candidates(logits)
+        if tokens.size == 1:
+            return int(tokens[0])
+        scores = self._temperature * gumbel_noise(self._seed, position, tokens)
+        scores += logits[tokens]
+        return int(tokens[scores.argmax()])
 
     def _shortlist(self, logits: NDArray[np.float32], best: float) -> NDArray[np.intp]:
-        """Apply top-k, top-p and min-p. Sorting is the cost, so whatever must lose is dropped first."""
+        """Sorting is the cost, so whatever must lose is dropped first."""
         settings = self.settings
         pool = _top_k(logits, settings.top_k) if 0 < settings.top_k < logits.size else None
         if settings.top_p == 1 and settings.min_p == 0:
@@ -92,13 +148,18 @@ class Sampler:
             kept = kept[odds[kept] >= ranked[min(last, ranked.size - 1)]]
         return kept if pool is None else pool[kept]
 
-    def _penalize(self, logits: NDArray[np.float32], history: Sequence[int]) -> NDArray[np.float32]:
-        penalty, span = self.settings.repeat_penalty, self.settings.repeat_last_n
-        if penalty == 1 or span == 0:
+    def _adjusted(self, logits: NDArray[np.float32], history: Sequence[int]) -> NDArray[np.float32]:
+        """The logits after the penalties, and without the suppressed tokens."""
+        if not (self._penalizes or self._suppressed.size):
             return logits
-        recent = np.array(history if span < 0 else history[-span:], np.intp)
-        logits = logits.copy()
-        logits[recent] = np.where(logits[recent] > 0, logits[recent] / penalty, logits[recent] * penalty)
+        settings, logits = self.settings, logits.copy()
+        logits[self._suppressed] = -np.inf
+        if self._penalizes:
+            span, factor = settings.repeat_last_n, settings.repeat_penalty
+            recent = np.array(history if span < 0 else history[-span:], np.intp)
+            tokens, counts = np.unique(recent[recent < logits.size], return_counts=True)
+            scaled = np.where(logits[tokens] > 0, logits[tokens] / factor, logits[tokens] * factor)
+            logits[tokens] = scaled - (settings.presence_penalty + counts * settings.frequency_penalty)
         return logits
 
 

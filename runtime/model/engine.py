@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.architectures import architecture_of
+from rowloom.runtime.generation.context import FEW_TOKENS
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.context import Context
 from rowloom.runtime.native.kernels import Kernels
@@ -17,8 +18,6 @@ from rowloom.runtime.nn.network import Network
 from rowloom.runtime.nn.plan import Plan
 from rowloom.runtime.nn.position_rows import PositionRows
 from rowloom.runtime.nn.weights import WeightStore
-
-FEW_TOKENS = 16  # up to here, a step is bound by memory as generation is, and runs on the same threads
 
 
 class Pools(NamedTuple):
@@ -53,6 +52,7 @@ class Engine:
 
         graph = network.graph
         self.vocabulary, self.turning_length = network.vocabulary, graph.turning_length
+        self.batch_invariant = graph.batch_invariant and graph.turning_length is None
         self.plan = Plan(graph, logits, min(batch, self.sizes.context))
         graph.nodes.clear()  # they refer back to the graph, and the cycle would keep the weights past `close`
         self._weights = weights

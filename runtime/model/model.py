@@ -4,7 +4,9 @@ import copy
 import operator
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -13,17 +15,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.generation import many
+from rowloom.runtime.generation.answer import check_length, token_ids
+from rowloom.runtime.generation.drafting.speculation import Speculation
 from rowloom.runtime.generation.loop import Generation, complete, reply
-from rowloom.runtime.generation.sampling import Sampling
+from rowloom.runtime.generation.sampling import Sampling, default_sampling
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.context import Context
+from rowloom.runtime.model.drafts import WITHOUT_WEIGHTS, Draft, load_draft
 from rowloom.runtime.model.engine import Engine, Pools, Request
 from rowloom.runtime.model.shared import CLOSED, Shared
 from rowloom.runtime.native.cores import thread_count
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.native.thread_pool import ThreadPool
 from rowloom.runtime.nn.weights import WeightStore
-from rowloom.runtime.text.chat_template import ChatTemplate, Message
+from rowloom.runtime.text.chat_template import ChatTemplate, Message, Variables
 from rowloom.runtime.text.tokenizer import Tokenizer
 
 DEFAULT_BATCH = 512
@@ -42,6 +48,7 @@ class Model:
     vocabulary: int  # the number of logits for each token
     threads: int
     prompt_threads: int  # for steps of many tokens
+    sampling: Sampling  # the defaults, which its file may set
 
     def __init__(
         self,
@@ -53,6 +60,7 @@ class Model:
         batch: int,
         progress: Callable[[float], None],
         prompt_threads: int | None,
+        draft: Draft,
     ) -> None:
         """Use `Model.load`."""
         if not 1 <= batch <= MAX_BATCH:
@@ -70,9 +78,15 @@ class Model:
         )
         self.prompt_threads = thread_count(self.threads if prompt_threads is None else prompt_threads)
         self._chat_template = _read_chat_template(file, self.vocabulary)
+        self.sampling, self.batch_invariant = default_sampling(file), engine.batch_invariant
+        draft_engine = drafter = None
+        if draft is not None and draft not in WITHOUT_WEIGHTS:
+            draft_engine, drafter = load_draft(draft, file, engine, self.tokenizer, kernels, self.threads)
         weights.fill(self.threads, progress)
         pools = {count: ThreadPool(kernels.library, count) for count in {self.threads, self.prompt_threads}}
-        self._shared = Shared(engine, Pools(pools[self.threads], pools[self.prompt_threads]))
+        self._shared = Shared(engine, Pools(pools[self.threads], pools[self.prompt_threads]), draft_engine)
+        new_drafter = partial(drafter, self._shared) if drafter else None
+        self.speculation = Speculation(lookup=draft not in (None, "none"), drafter=new_drafter)
         self._begin(engine.new_context(), owner=True)
 
     def _begin(self, context: Context, owner: bool) -> None:
@@ -92,16 +106,18 @@ class Model:
         batch: int = DEFAULT_BATCH,
         progress: Callable[[float], None] = lambda share: None,
         prompt_threads: int | None = None,
+        draft: Draft = "lookup",
     ) -> Self:
         """Load a GGUF file, or any one shard of a split model. An open `GgufFile` is taken over and closed.
 
         `threads` defaults to the usable performance cores, and `context` to the length that the model was
         trained for, which is also its limit. `repack` copies each matrix to its fastest layout, and calls
         `progress` with each share of that work that is done. Prompts are evaluated `batch` tokens at a
-        time, on `prompt_threads` if given.
+        time, on `prompt_threads` if given. `draft` guesses tokens ahead, which changes only the speed:
+        "lookup", "self" for a 4-bit copy, a smaller model's path, or None.
         """
         with path if isinstance(path, GgufFile) else GgufFile.open(path) as file:
-            return cls(file, kernels, threads, context, repack, batch, progress, prompt_threads)
+            return cls(file, kernels, threads, context, repack, batch, progress, prompt_threads, draft)
 
     @property
     def chat_template(self) -> ChatTemplate:
@@ -122,6 +138,11 @@ class Model:
     def length(self) -> int:
         """The number of tokens in the context."""
         return len(self._seen_tokens())
+
+    @property
+    def evaluated(self) -> int:
+        """How many of them the layers still hold. After a long `rewind`, the next step makes up the rest."""
+        return self._open_context().evaluated
 
     @property
     def room(self) -> int:
@@ -158,20 +179,38 @@ class Model:
         prompt: str | Sequence[int],
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
+        special: bool = False,
         **sampling: Any,
     ) -> Generation:
         """Continue a prompt, with no chat template. `sampling` holds fields of `Sampling`."""
-        return complete(self, prompt, Sampling(**sampling), max_tokens, stop)
+        return complete(self, prompt, replace(self.sampling, **sampling), max_tokens, stop, special)
 
     def chat(
         self,
         messages: Sequence[Message],
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
+        special: bool = False,
+        chat_template_kwargs: Variables | None = None,
         **sampling: Any,
     ) -> Generation:
         """Write the assistant's answer to messages, each with a "role" and a "content"."""
-        return reply(self, messages, Sampling(**sampling), max_tokens, stop)
+        settings = replace(self.sampling, **sampling)
+        return reply(self, messages, settings, max_tokens, stop, special, chat_template_kwargs)
+
+    def generate_many(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        **sampling: Any,
+    ) -> list[str]:
+        """The text that `generate` gives for each prompt, several of them in each step."""
+        return many.generate_many(self, prompts, replace(self.sampling, **sampling), max_tokens, stop)
+
+    def score(self, prompt: str | Sequence[int], continuations: Iterable[str | Sequence[int]]) -> list[float]:
+        """The natural logarithm of each continuation's probability after the prompt."""
+        return many.score(self, prompt, continuations)
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[len(tokens), vocabulary], from an empty context. The context then holds `tokens`."""
@@ -210,6 +249,7 @@ class Model:
             self._context = None
             if self._owner:
                 self._shared.close()
+                self.speculation.forget()
 
     def __enter__(self) -> Self:
         return self
@@ -248,27 +288,8 @@ class Model:
     def _checked(self, tokens: Sequence[int], held: int) -> list[int]:
         if len(tokens) == 0:
             raise RowloomError("the prompt is empty; give at least one token")
-        if held + len(tokens) > self.context:
-            fits_training = held + len(tokens) <= self.trained_context
-            way_out = (
-                "or raise the context (-c)"
-                if fits_training
-                else f"as the model was trained for {self.trained_context}"
-            )
-            raise RowloomError(
-                f"{held + len(tokens)} tokens are too many for the context of {self.context}; "
-                f"shorten the prompt, {way_out}"
-            )
-        try:
-            ids = [operator.index(token) for token in tokens]
-        except TypeError:
-            raise RowloomError("tokens must be integers; `tokenize` turns text into them") from None
-        for token in (min(ids), max(ids)):
-            if not 0 <= token < self.vocabulary:
-                raise RowloomError(
-                    f"there is no token {token}; the vocabulary has ids 0 to {self.vocabulary - 1}"
-                )
-        return ids
+        check_length(held + len(tokens), self)
+        return token_ids(tokens, self)
 
 
 def _read_chat_template(file: GgufFile, vocabulary: int) -> ChatTemplate | None:

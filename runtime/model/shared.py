@@ -13,10 +13,11 @@ CLOSED = "the model is closed; load it again"
 class Shared:
     """An engine, the threads that run it, and the lock under which callers take turns."""
 
-    def __init__(self, engine: Engine, pools: Pools) -> None:
+    def __init__(self, engine: Engine, pools: Pools, draft_engine: Engine | None = None) -> None:
         self.pools = pools
         self.lock = threading.RLock()
         self._engine: Engine | None = engine
+        self._draft_engine = draft_engine
         _ALL.add(self)
 
     @property
@@ -25,8 +26,14 @@ class Shared:
             raise RowloomError(CLOSED)
         return self._engine
 
+    @property
+    def draft_engine(self) -> Engine:
+        if self._draft_engine is None:
+            raise RowloomError(CLOSED)
+        return self._draft_engine
+
     def close(self) -> None:
-        self._engine = None
+        self._engine = self._draft_engine = None
         for pool in self.pools:
             pool.close()
 

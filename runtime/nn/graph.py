@@ -111,6 +111,8 @@ class Graph:
     kv_layouts: dict[int, KvLayout] = field(default_factory=dict)  # by sliding window
     # The position tables change when a sequence grows past this length, and all of it is evaluated again.
     turning_length: int | None = None
+    # A token's result has the same bits in any batch of a prompt, wherever that starts and ends.
+    batch_invariant: bool = True
 
     def empty(self, width: int) -> Value:
         return Value(self, Buffer(width), width)

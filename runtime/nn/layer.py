@@ -74,6 +74,7 @@ class Layer(Scope):
 
     def _expert_linears(self, name: str, x: Value, ids: Value, rows: list[int], cols: int) -> list[Value]:
         experts = self.expert_count
+        self.graph.batch_invariant = False  # an expert's kernel depends on how many tokens chose it
         matrices = self.weights.experts(f"{self.prefix}{name}.weight", experts, rows, cols)
         stride = sum(matrix.data.size for matrix in matrices)
         bias = None

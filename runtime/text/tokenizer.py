@@ -9,7 +9,7 @@ from typing import Self
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.gguf.header import DAMAGED
-from rowloom.runtime.text.end_tokens import END_NAMES, end_tokens
+from rowloom.runtime.text.end_tokens import END_NAMES, END_SPELLINGS, end_tokens
 from rowloom.runtime.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from rowloom.runtime.text.subwords import SPACE_MARK, ByteLevelBpe, Gemma4Bpe, SentencePiece, Subwords, utf8
 
@@ -29,7 +29,8 @@ class Tokenizer:
     """SentencePiece and byte-level BPE, with the same tokens as llama.cpp.
 
     Control tokens, such as `<|im_end|>`, give a prompt its structure. `ends` are those that end an answer,
-    and `suppressed` those that the file forbids in one.
+    and `suppressed` those that the file forbids in one. User-defined tokens, such as `<think>`, are
+    text that always makes one token.
     """
 
     def __init__(self, file: GgufFile) -> None:
@@ -48,7 +49,7 @@ class Tokenizer:
         self.eos = self._named_token(file, "eos", 2 if sentence_piece else None)
         self.ends = end_tokens(self._named_ends(file), ids, lambda token: self._types[token] == CONTROL)
         self.suppressed = self._listed_tokens(file, "suppress_tokens")
-        self.controls, self._user_defined = self._take_special_tokens(ids)
+        self.controls, self.user_defined = self._take_special_tokens(ids)
         self._strips_after = self._tokens_that_strip(file)
 
         self.adds_space = sentence_piece and file.flag("tokenizer.ggml.add_space_prefix", True)
@@ -86,13 +87,24 @@ class Tokenizer:
         check_unicode(text)
         return self.encode_fragments(self.split_controls(text) if parse_special else [text], add_bos)
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Tokenize text that goes on from other text, so that neither a BOS nor a space comes before it."""
+        check_unicode(text)
+        return list(self.encode_fragments(self.split_controls(text), add_bos=False, continues=True))
+
     def split_controls(self, text: str) -> list[Fragment]:
         return self._split([text], self.controls)
 
-    def encode_fragments(self, fragments: list[Fragment], add_bos: bool = True) -> Iterator[int]:
+    def encode_fragments(
+        self, fragments: list[Fragment], add_bos: bool = True, continues: bool = False
+    ) -> Iterator[int]:
         """Tokenize a mix of tokens and plain text. The text yields no control token."""
-        fragments = self._split(fragments, self._user_defined)
-        texts = [self._prefixed(part, i == 0) for i, part in enumerate(fragments) if isinstance(part, str)]
+        fragments = self._split(fragments, self.user_defined)
+        texts = [
+            part if continues and index == 0 else self._prefixed(part, index == 0)
+            for index, part in enumerate(fragments)
+            if isinstance(part, str)
+        ]
         encoded = iter(self._subwords.encode(texts))
         if add_bos and self.adds_bos and self.bos is not None and fragments[:1] != [self.bos]:
             fragments.insert(0, self.bos)
@@ -107,9 +119,13 @@ class Tokenizer:
         spelling = self.spellings[token]
         if spelling in self.controls:
             return utf8(spelling) if special else b""
-        if spelling in self._user_defined:
+        if spelling in self.user_defined:
             return utf8(spelling)
-        return self._subwords.decode(spelling) if self._types[token] in (NORMAL, BYTE) else b""
+        return self._subwords.decode(spelling) if self.is_ordinary(token) else b""
+
+    def is_ordinary(self, token: int) -> bool:
+        """Whether merges can make it, unlike special tokens and padding."""
+        return self._types[token] in (NORMAL, BYTE)
 
     def stream(self, tokens: Iterable[int], special: bool = False) -> Iterator[str]:
         """Text as the tokens arrive, in whole characters."""
@@ -145,7 +161,9 @@ class Tokenizer:
         controls: dict[str, int] = {}
         user_defined: dict[str, int] = {}
         marked = [token for token, kind in enumerate(self._types) if UNKNOWN <= kind <= USER_DEFINED]
-        for token in [*marked, *self.ends]:
+        # Other ends may be ordinary text, such as a line end.
+        unmarked = [end for end in self.ends if end == self.eos or self.spellings[end] in END_SPELLINGS]
+        for token in [*marked, *unmarked]:
             spelling = self.spellings[token]
             if ids.pop(spelling, None) is not None:
                 plain = self._types[token] == USER_DEFINED and not CONTROL_SPELLING.fullmatch(spelling)
@@ -156,7 +174,7 @@ class Tokenizer:
         """Phi-3's special tokens swallow the white space after them. GGUF has no key to say so."""
         if not re.search("phi-?3", file.text("general.name", "").lower()):
             return set()
-        return {*self.controls, *self._user_defined} - {"<unk>", "<s>", "<|endoftext|>"}
+        return {*self.controls, *self.user_defined} - {"<unk>", "<s>", "<|endoftext|>"}
 
     def _split(self, fragments: list[Fragment], tokens: dict[str, int]) -> list[Fragment]:
         """Cut the given tokens out of the text fragments, the longest first."""

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from rowloom.codegen.cli import options
+from rowloom.codegen.cli.bench_answers import bench_answers
+from rowloom.codegen.cli.model_options import ModelOptions
 from rowloom.codegen.system.progress import bar
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.native.cores import default_threads, thread_count
@@ -26,13 +28,15 @@ def _counts(*names: str, help: str) -> Any:
 
 def bench(
     specs: Annotated[
-        list[str] | None, Option("--model", "-m", metavar="MODEL,...", help="Files or repositories.")
+        list[str] | None, Option("--model", "-m", "-hf", metavar="MODEL,...", help="Files or repositories.")
     ] = None,
     prompts: Annotated[list[str] | None, _counts("--n-prompt", "-p", help="Prompt lengths; 512.")] = None,
     lengths: Annotated[list[str] | None, _counts("--n-gen", "-n", help="Tokens to generate; 128.")] = None,
     depths: Annotated[list[str] | None, _counts("--n-depth", "-d", help="Tokens already held; 0.")] = None,
     threads: Annotated[list[str] | None, _counts("--threads", "-t", help="Thread counts.")] = None,
-    repetitions: Annotated[int, Option("--repetitions", "-r", min=1, help="Of each test.")] = 5,
+    repetitions: Annotated[
+        int | None, Option("--repetitions", "-r", min=1, help="Of each test; 5, or 1 with --prompts.")
+    ] = None,
     output: Annotated[Output, Option("--output", "-o", case_sensitive=False)] = Output.MD,
     against: Annotated[
         list[Path] | None,
@@ -58,8 +62,43 @@ def bench(
     formats: Annotated[
         str | None, Option(help="With --kernels: formats, with commas. By default, all.")
     ] = None,
+    prompt_file: Annotated[
+        Path | None,
+        Option("--prompts", metavar="FILE", help="Time real answers to these prompts, one a line."),
+    ] = None,
+    draft: Annotated[
+        str | None, Option("--draft", "-md", help="With --prompts: lookup, self, none or a smaller model.")
+    ] = None,
 ) -> None:
     """Measure a model's speed in tokens per second, as llama-bench does. A count of 0 skips a test."""
+    if prompt_file:
+        one_each: list[list[Any]] = [
+            _names(specs),
+            _names(twins),
+            _numbers(lengths, 256, "-n"),
+            _numbers(threads, 0, "-t"),
+        ]
+        if prompts or depths or plot or bandwidth or kernels or formats or max(map(len, one_each)) > 1:
+            raise RowloomError(
+                "--prompts takes --draft, --against, -r, -o, --target, --no-repack, "
+                "and one value for each of -m, --twin, -n and -t"
+            )
+        spec, twin, limit, pool = ((values or [None])[0] for values in one_each)
+        model_options = ModelOptions(spec, threads=pool or None, target=target, no_repack=no_repack)
+        bench_answers(
+            prompt_file,
+            model_options,
+            draft or "lookup",
+            limit or 0,
+            repetitions or 1,
+            against or [],
+            twin,
+            output,
+        )
+        return
+    if draft:
+        raise RowloomError("--draft needs --prompts, since random tokens say nothing about guessing")
+    repetitions = repetitions or 5
     if kernels:
         if specs or twins or bandwidth or plot or lengths or depths or len(against or ()) > 1:
             raise RowloomError(

@@ -13,9 +13,10 @@ def chat(model_options: ModelOptions, answer: AnswerOptions, sampling: SamplingO
     from rowloom.codegen.cli.conversation import converse
     from rowloom.runtime.generation.loop import opening
 
-    messages, settings = opening(answer.system_prompt()), answer.limits() | sampling.given()
+    messages, settings = opening(answer.system_prompt()), answer.settings() | sampling.given()
+    variables = answer.template_variables()
     TEMPLATE_PROCESS.start()
     with answer.load(model_options) as model:
         if not model.chat_template.source:
             raise RowloomError("the model has no chat template; use an instruct model, or `codegen run`")
-        converse(partial(model.chat, **settings), messages)
+        converse(partial(model.chat, chat_template_kwargs=variables, **settings), messages)

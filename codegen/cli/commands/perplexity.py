@@ -37,7 +37,7 @@ def perplexity(
         if reference_spec is not None:
             reference = stack.enter_context(model_options.load(context, reference_spec))
             method.check_comparable(model, reference)
-        for chunk in track(pieces, f"Evaluating {len(pieces)} chunks of {context} tokens"):
+        for chunk in track(pieces, f"Evaluating {len(pieces)} chunks of {model.context} tokens"):
             method.score_chunk(chunk, model, reference, scores)
 
     surprise, error = method.mean_and_error(scores.surprise)

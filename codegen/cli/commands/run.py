@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from rowloom.codegen.cli.answer_options import AnswerOptions, SamplingOptions
+from rowloom.codegen.cli.escapes import unescape
 from rowloom.codegen.cli.model_options import ModelOptions
 from rowloom.codegen.cli.text_file import STDIN, read_text, stdin_has_text
 from rowloom.codegen.system.progress import note
@@ -37,12 +38,13 @@ def run(
     from rowloom.codegen.cli.answer import show_answer
     from rowloom.runtime.generation.loop import opening
 
-    system, settings = answer.system_prompt(), answer.limits() | sampling.given()
-    if raw and (system is not None or answer.template_file):
-        raise RowloomError("a system prompt or template file needs the chat template; leave out --raw")
+    system, settings = answer.system_prompt(), answer.settings() | sampling.given()
+    variables = answer.template_variables()
+    if raw and (system is not None or answer.template_file or variables):
+        raise RowloomError("a system prompt or template option needs the chat template; leave out --raw")
     if prompt is None and file is None and not sys.stdin.isatty():
         file = STDIN
-    text = _gather_prompt(prompt, file, raw)
+    text = _gather_prompt(unescape(prompt) if prompt and answer.escape else prompt, file, raw)
     if not (text if raw else text.strip()):
         raise RowloomError("the prompt is empty; give one with -p TEXT or -f FILE, or pipe it in")
 
@@ -57,8 +59,9 @@ def run(
         if raw:
             generation = model.generate(text, **settings)
         else:
-            generation = model.chat([*opening(system), {"role": "user", "content": text}], **settings)
-        show_answer(generation, [])
+            messages = [*opening(system), {"role": "user", "content": text}]
+            generation = model.chat(messages, chat_template_kwargs=variables, **settings)
+        show_answer(generation)
 
 
 def _gather_prompt(prompt: str | None, file: Path | None, raw: bool) -> str:

@@ -65,9 +65,22 @@ def test_a_bom_and_crlf_change_nothing(files, codegen, tmp_path):
     assert len({codegen("perplexity", "-m", model, "-f", path, "-c", "64") for path in (text, saved)}) == 1
 
 
+def test_only_the_chunks_that_are_scored_are_tokenized(files, kernels):
+    with Model.load(files[0], kernels, context=64) as model:
+        encode, read = model.tokenizer.encode_lazily, []
+        model.tokenizer.encode_lazily = lambda *given, **more: (
+            read.append(t) or t for t in encode(*given, **more)
+        )
+        assert len(perplexity.split_into_chunks(model, CORPUS * 1000, 1)) == 1
+    assert len(read) <= 65
+
+
 def test_what_cannot_be_measured_is_refused(files, codegen, tmp_path):
     model, _, text = files
-    assert "too few for one chunk" in codegen("perplexity", "-m", model, "-f", text, "-c", "9000", status=1)
+    (tmp_path / "short.txt").write_text("Hello there")
+    assert "too few for one chunk" in codegen(
+        "perplexity", "-m", model, "-f", tmp_path / "short.txt", status=1
+    )
     common = ["perplexity", "-f", text, "-c", "64", "-m"]
     alien = write_talking_model(tmp_path / "alien.gguf", pre=None)
     assert "another vocabulary" in codegen(*common, model, "--reference", alien, status=1)

@@ -1,5 +1,6 @@
 """`codegen run` and `codegen chat` as a user meets them, on a small seeded model."""
 
+import importlib.metadata
 import os
 import pty
 import select
@@ -55,7 +56,7 @@ def test_answers_through_the_template(run, path):
     out, err = run("-p", PROMPT, "-sys", "Be brief", *BRIEF)
     turns = f"system\nBe brief<|im_end|>\n<|im_start|>user\n{PROMPT.replace('<', '¦')}<|im_end|>\n"
     assert out == greedy(path, f"<|im_start|>{turns}<|im_start|>assistant\n")
-    assert err.startswith("prompt: ") and "answer: 12 tokens" in err
+    assert err.startswith("prompt: ") and "answer: 12 tokens" in err and "tokens a step" in err
 
 
 def test_raw_continues_the_prompt(run, path):
@@ -95,13 +96,92 @@ def test_a_seed_repeats_an_answer(run):
         (["-p", "Hi", "-m", "absent.gguf"], "absent.gguf: no such file"),
         (["-p", "Hi", "-m", __file__], "not a GGUF file"),
         (["-p", "Hi", "--target", "z80"], "z80"),
+        (["-p", "Hi", "--draft", "slef"], "no drafter 'slef'"),
+        (["-p", "Hi", "-sys", "a", "-sysf", __file__], "not both"),
+        (["-p", "Hi", "-m", "a\x1b[2J.gguf"], r"a\x1b[2J.gguf"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_bad_input_gets_one_line(run, arguments, cause):
     out, err = run(*arguments, status=1)
     assert out == "" and err.startswith("error: ") and err.count("\n") == 1
     assert cause in err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "-ctk", "q8_0"],
+        ["run", "-ngl", "99"],
+        ["run", "--mirostat", "2"],
+        ["run", "--chat-template-kwargs", "[1]"],
+        ["chat", "-no-cnv"],
+        ["perplexity", "-fa", "on"],
+        ["bench", "-pg", "1,1"],
+        ["tune", "-tb", "1"],
+        ["quantize", "-hf", "a/b"],
+    ],
+)
+def test_a_flag_is_refused_by_its_own_name(arguments, codegen):
+    assert arguments[1] in codegen(*arguments, status=2).splitlines()[-1]
+
+
+def test_version(codegen):
+    assert codegen("--version") == f"rowloom {importlib.metadata.version('rowloom')}\n"
+
+
+def test_the_usual_flags_of_llama_cpp(run, path, tmp_path):
+    (tmp_path / "system").write_text("Be brief\n", "utf-8-sig", newline="\r\n")
+    usual = ["-hf", path, "-b", "2048", "-ub", "512", "-tb", "1", "-t2", "-ngl", "0", "--jinja", "-st"]
+    expected = run("-p", "-ctk", "-sys", "Be brief", *BRIEF).out
+    assert run("-p", "-ctk", "-sysf", str(tmp_path / "system"), *usual, *BRIEF).out == expected
+    assert run("-no-cnv", "-e", "-p", r"a\n\xc3\xa9\d", *BRIEF).out == greedy(path, "a\né\\d")
+    assert run("-no-cnv", "-p", r"a\n", *BRIEF).out == greedy(path, r"a\n")
+
+
+def test_a_template_file_and_its_variables(run, path, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ word }} {{ enable_thinking }} {{ reasoning_effort }} {{ messages[0].content }}")
+    variables = [
+        "--chat-template-kwargs",
+        '{"word": "row"}',
+        "--reasoning",
+        "off",
+        "--reasoning-effort",
+        "low",
+    ]
+    out = run("-p", "Hi", "--chat-template-file", str(template), *variables, *BRIEF).out
+    assert out == greedy(path, "row False low Hi")
+
+
+def test_a_stop_string_has_escapes(run):
+    whole = run("-p", "Hi", *BRIEF).out
+    letter = next(letter for letter in whole[1:] if letter.isascii() and letter != whole[0])
+    stop = ["-r", f"\\x{ord(letter):02x}"]
+    assert run("-p", "Hi", *stop, *BRIEF).out == whole[: whole.index(letter)] + "\n"
+    assert run("-p", "Hi", *stop, "--no-escape", *BRIEF).out == whole
+
+
+def test_the_file_sets_the_sampling_unless_a_flag_does(run, tmp_path):
+    other = write_talking_model(tmp_path / "top1.gguf", metadata={"general.sampling.top_k": 1})
+    seeded = ["-p", "Hi", "-n", "12", "-s", "1"]
+    assert run(*seeded, "-m", str(other)).out == run("-p", "Hi", *BRIEF).out != run(*seeded).out
+    assert run(*seeded, "-m", str(other), "--top-k", "40").out == run(*seeded).out
+
+
+def test_a_prompt_past_the_trained_length_is_not_sent_to_a_larger_context(run):
+    err = run("-p", "Q" * 300, "-c", "1000", status=1).err
+    assert "holds 256 tokens" in err and "trained for 256" in err and "-c" not in err
+
+
+def test_piped_input_beside_a_prompt_is_mentioned_and_left(run, monkeypatch):
+    reader, writer = os.pipe()
+    with open(reader) as stdin, open(writer, "w") as pipe:
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert "-f -" not in run("-p", "Hi", *BRIEF).err
+        print("more", file=pipe, flush=True)
+        assert "-f -" in run("-p", "Hi", *BRIEF).err
+        assert stdin.readline() == "more\n"
 
 
 def test_an_unknown_architecture_is_refused_before_any_build(run, tmp_path, monkeypatch):

@@ -211,3 +211,9 @@ def test_spaces_come_where_the_checkpoint_puts_them(tmp_path, scheme):
     ours = GgufTokenizer.from_gguf(converted(folder))
     for text in ["<|im_start|>hi", "hi<|im_start|>hi there", " hi", "<|im_start|> hi</s>there"]:
         assert ours.encode(text) == tokenizer.encode(text).ids, text
+
+
+def test_an_ordinary_token_that_ends_answers_is_still_text(folder):
+    update(folder / "generation_config.json", eos_token_id=[EOS, byte_tokenizer().token_to_id("h")])
+    tokenizer = GgufTokenizer.from_gguf(converted(folder))
+    assert len(tokenizer.ends) == 2 and tokenizer.encode("the hat") == byte_tokenizer().encode("the hat").ids

@@ -3,7 +3,7 @@ import pytest
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.generation.loop import complete, reply
 from rowloom.runtime.generation.sampling import Sampling
-from tiny_text import Reciter
+from tiny_text import Reciter, vocabulary, vocabulary_with
 
 GREEDY = Sampling(temperature=0)
 QUESTION = [{"role": "user", "content": "Hello there"}]
@@ -41,6 +41,30 @@ def test_a_stop_string_is_never_shown_and_a_near_miss_is(stop, text, ending):
     assert ("".join(answer), answer.ending) == (text, ending)
 
 
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|im_start|>", "one "),
+        (" <|im_start|>user", "one"),
+        ("<think>", "one user "),
+        ("start", None),
+        (" u", "one"),
+    ],
+)
+def test_a_stop_string_may_hold_a_control_token(stop, text):
+    answer = complete(Reciter("one <|im_start|>user <think>two"), "Hello there", GREEDY, stop=stop)
+    assert ("".join(answer), answer.ending) == ((text, "stop") if text else ("one user <think>two", "end"))
+
+
+def test_special_shows_control_tokens():
+    script, keys = "[THINK]draft[/THINK]answer", vocabulary_with({"[THINK]": 3, "[/THINK]": 3})
+    for start in (
+        lambda m: complete(m, "Hi", GREEDY, special=True),
+        lambda m: reply(m, QUESTION, GREEDY, special=True),
+    ):
+        assert "".join(start(Reciter(script, keys=keys))) == f"{script}<|im_end|>"
+
+
 def test_a_second_turn_evaluates_only_what_is_new():
     model = Reciter("Hello", "rows")
     first = "".join(reply(model, QUESTION, GREEDY))
@@ -52,26 +76,37 @@ def test_a_second_turn_evaluates_only_what_is_new():
     assert model.tokens == model.chat_template.encode(messages) + second.tokens
 
 
-@pytest.mark.parametrize(("prompt", "batch"), [([20, 21, 22], [22]), ([20, 30, 22], [30, 22]), ([9], [9])])
-def test_a_changed_or_repeated_prompt_rewinds(prompt, batch):
-    model = Reciter("", "")
-    list(complete(model, [20, 21, 22], GREEDY))
+@pytest.mark.parametrize(
+    ("shared", "length", "invariant", "batches"),
+    [
+        (40, 70, True, [30]),
+        (40, 42, True, [17]),  # not a small step, whose bits would differ
+        (10, 70, True, [53, 17]),
+        (10, 12, True, [12]),
+        (80, 100, False, [36]),
+    ],
+)
+def test_a_changed_prompt_is_evaluated_from_where_its_bits_allow(shared, length, invariant, batches):
+    model = Reciter("", "", "", "")
+    model.batch, model.batch_invariant = 64, invariant
+    list(complete(model, [20] * 90, GREEDY))
+    model.batches.clear()
+    prompt = [20] * shared + [30] * (length - shared)
     list(complete(model, prompt, GREEDY))
-    assert (model.batches[-1], model.tokens) == (batch, prompt)
+    assert (list(map(len, model.batches)), model.tokens) == (batches, prompt)
 
 
-def test_an_answer_recovers_its_context_after_another_use_of_the_model():
-    model = Reciter("QZ", "", "Z")
-    answer = complete(model, [20, 21], GREEDY)
-    next(answer)
-    list(complete(model, [30, 31, 32], GREEDY))
-    list(answer)
-    assert model.tokens == [20, 21, *answer.tokens]
+def test_two_answers_read_in_turns_evaluate_each_prompt_once():
+    model = Reciter("QZQZ", "ZQZQ")
+    first, second = complete(model, [20] * 30, GREEDY), complete(model, [30] * 30, GREEDY)
+    assert list(map("".join, zip(first, second, strict=True))) == ["QZ", "ZQ", "QZ", "ZQ"]
+    assert sum(map(len, model.batches)) == 2 * (30 + 4)
+    assert model.tokens == [30] * 30 + second.tokens
 
 
 def test_a_reply_lacks_the_space_that_sentencepiece_puts_first():
-    assert "".join(reply(Reciter("Hello", pre=None), QUESTION, GREEDY)) == "Hello"
-    assert "".join(complete(Reciter("Hello", pre=None), "Say", GREEDY)) == " Hello"
+    assert "".join(reply(Reciter("Hello", keys=vocabulary()), QUESTION, GREEDY)) == "Hello"
+    assert "".join(complete(Reciter("Hello", keys=vocabulary()), "Say", GREEDY)) == " Hello"
 
 
 @pytest.mark.parametrize(
@@ -79,7 +114,7 @@ def test_a_reply_lacks_the_space_that_sentencepiece_puts_first():
     [
         ("", {}, "empty"),
         ([], {}, "empty"),
-        ([20] * 11, {}, "11 tokens, too many for the context of 10"),
+        ([20] * 11, {}, "11 tokens are too many for the context of 10"),
         ("x" * 10**7, {}, "10000000 characters"),
         ("x", {"max_tokens": -1}, "max_tokens"),
         ("x", {"stop": [""]}, "stop string"),
@@ -88,4 +123,14 @@ def test_a_reply_lacks_the_space_that_sentencepiece_puts_first():
 )
 def test_refuses_a_bad_request_before_the_first_piece_is_read(prompt, options, cause):
     with pytest.raises(RowloomError, match=cause):
-        complete(Reciter(context=10, pre="llama-bpe"), prompt, GREEDY, **options)
+        complete(Reciter(context=10, keys=vocabulary("llama-bpe")), prompt, GREEDY, **options)
+
+
+@pytest.mark.parametrize(
+    ("context", "length", "advised"), [(10, 50, True), (10, 101, False), (100, 101, False)]
+)
+def test_a_larger_context_is_advised_only_within_the_trained_length(context, length, advised):
+    model = Reciter(context=context)
+    model.trained_context = 100
+    with pytest.raises(RowloomError, match="raise the context" if advised else "trained for 100$"):
+        complete(model, [20] * length, GREEDY)

@@ -1,0 +1,1 @@
+"""Speculative decoding: guess the next tokens cheaply, and let one step of the model check them all."""

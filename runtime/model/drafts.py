@@ -1,0 +1,82 @@
+"""Drafters that run a second set of weights, on the model's own threads."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from rowloom.runtime.generation.context import FEW_TOKENS, common_prefix
+from rowloom.runtime.generation.drafting.drafter import Drafter, Guess
+from rowloom.runtime.generation.drafting.from_logits import guess_from_logits, shared_vocabulary
+from rowloom.runtime.generation.sampling import Sampler
+from rowloom.runtime.gguf.file import GgufFile
+from rowloom.runtime.model.engine import Engine, Request
+from rowloom.runtime.model.four_bit_copy import four_bit_copy
+from rowloom.runtime.model.shared import Shared
+from rowloom.runtime.native.kernels import Kernels
+from rowloom.runtime.nn.weights import WeightStore
+from rowloom.runtime.text.tokenizer import Tokenizer
+
+Draft = str | os.PathLike[str] | None  # "lookup", "self", "none" or None, or a model's path
+WITHOUT_WEIGHTS = ("lookup", "none", None)
+DRAFT_BATCH = 256  # a drafter's buffers stay smaller than the model's
+
+
+class ModelDrafter:
+    """Keeps a context of its own for the draft weights, and brings it up to date when it is asked."""
+
+    def __init__(self, shared: Shared, vocabulary: int) -> None:
+        self._shared, self._vocabulary = shared, vocabulary
+        self._context = shared.draft_engine.new_context()
+
+    def guess(self, sequence: Any, text: list[int], settled: int, sampler: Sampler) -> Guess | None:
+        engine, context = self._shared.draft_engine, self._context
+        if len(text) > engine.sizes.context:
+            return None
+        context.rewind(min(common_prefix(context.tokens, text), len(text) - 1))
+        # A token that only the real model has, such as one for tools, is read as any other.
+        ids = [token if token < engine.vocabulary else 0 for token in text[len(context.tokens) :]]
+        logits = engine.evaluate(self._shared.pools, [Request(context, ids, 1)])
+        return guess_from_logits(logits[0, : self._vocabulary], text, sampler)
+
+
+class SelfDrafter:
+    """Runs the 4-bit copy on the model's own KV cache, so it needs no pass over the prompt.
+
+    What it writes there lies past the settled tokens, where the model's step then writes its own.
+    """
+
+    def __init__(self, shared: Shared, vocabulary: int) -> None:
+        self._shared, self._vocabulary = shared, vocabulary
+
+    def guess(self, sequence: Any, text: list[int], settled: int, sampler: Sampler) -> Guess | None:
+        context = sequence._open_context()
+        if context.evaluated < len(context.tokens):  # the model itself must catch up on those
+            return None
+        request = Request(context, text[len(context.tokens) :], 1)
+        logits = self._shared.draft_engine.evaluate(self._shared.pools, [request])
+        return guess_from_logits(logits[0, : self._vocabulary], text, sampler)
+
+
+def load_draft(
+    draft: str | os.PathLike[str],
+    file: GgufFile,
+    engine: Engine,
+    tokenizer: Tokenizer,
+    kernels: Kernels,
+    threads: int,
+) -> tuple[Engine, Callable[[Shared], Drafter]]:
+    """The engine for "self" or for a model's path, and what makes a drafter that runs it."""
+    if draft == "self":
+        source, vocabulary = four_bit_copy(file, kernels, threads), len(tokenizer)
+    else:
+        source = GgufFile.open(draft)
+        vocabulary = shared_vocabulary(tokenizer, Tokenizer.from_gguf(source), str(source.path))
+    # A recurrent state could not take back the copy's steps for nothing.
+    shares_cache = draft == "self" and engine.batch_invariant
+    with source:
+        weights = WeightStore(source, kernels, repack=draft != "self")
+        batch = FEW_TOKENS if shares_cache else DRAFT_BATCH
+        draft_engine = Engine(source, weights, kernels, engine.sizes.context, batch)
+        weights.fill(threads, lambda share: None)
+    return draft_engine, partial(SelfDrafter if shares_cache else ModelDrafter, vocabulary=vocabulary)
