@@ -1,3 +1,6 @@
+import numpy as np
+
+from rowloom.runtime import Tensor
 from tiny_models import write_model
 
 
@@ -22,7 +25,9 @@ def test_info_names_each_tensors_kernel(codegen, kernels, tmp_path):
         }
 
     table, target = rows(), kernels.target
-    assert table["blk.0.attn_q.weight"] == ["128 x 128", "Q8_0", f"{target} int8 matmul, Q8_0_R8"]
+    layout = kernels.fastest_layout(Tensor(np.zeros(128 * 4 * 34, np.uint8), "Q8_0", 128, 128)).name
+    assert layout != "Q8_0"
+    assert table["blk.0.attn_q.weight"] == ["128 x 128", "Q8_0", f"{target} int8 matmul, {layout}"]
     assert (
         table["output.weight"][2]
         == rows("--no-repack")["blk.0.attn_q.weight"][2]
