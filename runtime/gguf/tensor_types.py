@@ -67,6 +67,8 @@ STORED_TYPES = (
     TensorType("MXFP4", 39, 38, 32, 17, mainline=True),
     TensorType("NVFP4", 40, 39, 64, 36, mainline=True),
     TensorType("Q1_0", 41, 40, 128, 18, mainline=True),
+    TensorType("Q2_0", 42, 41, 64, 18, mainline=True),
+    TensorType("F8_E4M3", 43, 42, 1, 1, mainline=True),
     TensorType("Q6_0", 133, 135, 32, 26),
     TensorType("IQ1_BN", 134, 136, 64, 13, header_bytes=2),
     TensorType("IQ2_BN", 135, 137, 64, 16, header_bytes=4),

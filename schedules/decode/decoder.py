@@ -1,6 +1,6 @@
 """The weights of a block as the operands of dot products: codes, scales and biases."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +8,11 @@ from tvm import tirx
 
 from rowloom.schedules.decode.grids import grid_codes
 from rowloom.schedules.decode.moves import Mover, packed
+from rowloom.schedules.decode.numbers import as_float
 from rowloom.schedules.formats import UNIT
 from rowloom.schedules.formats.description import Formula, arguments
 from rowloom.schedules.formats.notation import ZERO, Bit, Bits
-from rowloom.schedules.tir.vectors import Expr, constant, convert, shift_right, view_as
+from rowloom.schedules.tir.vectors import Expr, byte_pattern, constant, convert, shift_right, view_as
 
 
 class Decoder:
@@ -21,7 +22,7 @@ class Decoder:
         self.mover, self.zero, self.let, self.primitives = mover, zero, mover.let, mover.primitives
         self.format = mover.memory.format
         self.word, self.evaluate = cache(self._word), cache(self._evaluate)
-        self._number = cache(self._as_float)
+        self._number = cache(partial(as_float, mover))
 
     def _word(self, element: str, column: int) -> Expr:
         """The operand that starts at `column`: four codes, two bf16 values or a float."""
@@ -33,11 +34,15 @@ class Decoder:
 
     def _evaluate(self, formula: Formula, column: int) -> Expr:
         """A scheme's scale or bias for the run that starts at `column`."""
-        return self.let(formula(*(self._quantity(name, column) for name in arguments(formula))))
+        value = formula(*(self._quantity(name, column) for name in arguments(formula)))
+        if isinstance(value, int | float):
+            value = tirx.Broadcast(tirx.const(value, "float32"), self.primitives.lanes)
+        return self.let(value)
 
     def _quantity(self, name: str, column: int) -> Expr:
         place, run = self.format.locate(name, column), self.format.scale_run
-        if place.kind == "u8" and self.format.columns >= 4 * run and self.mover.cost(place.bits) > 1:
+        is_byte = place.kind == "u8" and len(place.bits) <= 8 and not place.table
+        if is_byte and self.format.columns % (4 * run) == 0 and self.mover.cost(place.bits) > 1:
             # Putting the pieces of four runs together costs as much as doing so for one.
             first = column - column % (4 * run)
             four = packed([self.format.locate(name, first + run * i).bits for i in range(4)])
@@ -46,27 +51,10 @@ class Decoder:
                 return convert("float32", value)
         return self._number(place)
 
-    def _as_float(self, place: Bits) -> Expr:
-        if place.kind == "f16":
-            return self.let(self.primitives.half_to_float(self.let(self.mover.halves(place.bits))))
-        at_top = (ZERO,) * (32 - len(place.bits)) + place.bits
-        if place.kind in ("f32", "bf16"):
-            return self.let(view_as("float32", self.mover.lane(at_top)))
-        if place.kind == "i8":
-            return self.let(convert("float32", self.mover.lane(at_top, False) >> 24))
-        value = self.mover.lane(place.bits)
-        if place.kind == "e8":
-            return self.let(view_as("float32", tirx.Select(value < 2, (value + 1) << 21, (value - 1) << 23)))
-        return self.let(convert("float32", value))
-
     def _codes(self, column: int) -> Expr:
-        assert self.format.scheme.code
-        stored, *flags = arguments(self.format.scheme.code)
+        stored, *flags = self.format.scheme.code_quantities
         plain, *flagged = self.format.code_tables + self.zero
-        if self.format.scheme.grid:
-            codes = grid_codes(self.mover, stored, column, plain)
-        else:
-            codes = self._mapped([self.format.locate(stored, column + j) for j in range(4)], plain)
+        codes = self._mapped(stored, column, plain)
         if not flags:
             return codes
         codes, unit = self.let(codes), column - column % UNIT
@@ -77,35 +65,44 @@ class Decoder:
             return codes + tirx.Select(flag, step, none)
         if set(flagged[0] + plain) == {2 * self.zero}:
             return tirx.Select(flag, constant(2 * self.zero, "uint8") - codes, codes)
-        raise ValueError(f"{self.format.name}: a flag must add a constant to the code or flip its sign")
+        return tirx.Select(flag, self.let(self._mapped(stored, column, flagged[0])), codes)
 
-    def _mapped(self, places: list[Bits], table: NDArray[np.int64]) -> Expr:
+    def _mapped(self, quantity: str, column: int, table: NDArray[np.int64]) -> Expr:
         """`table[stored code]` for four columns, in the cheapest way that the table allows."""
-        steps = np.diff(table) % 256
-        affine, stairs = (steps == 1).all(), np.count_nonzero(steps) <= 2
-        searched = not affine and not stairs and len(table) <= self.primitives.table_bytes
-        stored = self._stored(
-            [p.bits for p in places], not (searched and self.primitives.search_ignores_high_bits)
-        )
-        if places[0].factor != 1:
-            stored = self.let(stored * constant(places[0].factor, "uint8"))
-        if affine:
-            return stored + constant(int(table[0]), "uint8") if table[0] % 256 else stored
-        if stairs:
-            codes = constant(int(table[0]), "uint8")
+        if self.format.scheme.grid:
+            return grid_codes(self.mover, quantity, column, table)
+        places = [self.format.locate(quantity, column + j) for j in range(4)]
+        steps, first = np.diff(table) % 256, constant(int(table[0]), "uint8")
+        step = int(steps[0])
+        if (steps == step).all() and step.bit_count() == 1 and step * len(table) <= 256:
+            # The bits are moved anyway, so a step that is a power of two costs nothing.
+            stored = self._stored(places, step.bit_length() - 1)
+            return stored + first if table[0] % 256 else stored
+        if np.count_nonzero(steps) <= 2:
+            stored, codes = self._stored(places), tirx.Broadcast(first, 4 * self.primitives.lanes)
             for edge in map(int, np.flatnonzero(steps)):
-                codes = codes + convert("uint8", stored > constant(edge, "uint8")) * constant(
-                    int(steps[edge]), "uint8"
-                )
+                above = convert("uint8", stored > constant(edge, "uint8"))
+                codes = codes + above * constant(int(steps[edge]), "uint8")
             return codes
+        wraps = self.primitives.search_ignores_high_bits and len(table) <= self.primitives.table_bytes
+        stored = self._stored(places, clean=not wraps)
         return self.primitives.look_up(self.let, table.astype(np.uint8).tobytes(), stored)
 
-    def _stored(self, columns: list[tuple[Bit, ...]], clean: bool) -> Expr:
+    def _stored(self, places: list[Bits], shift: int = 0, clean: bool = True) -> Expr:
         """Four columns' stored codes as bytes. A bit that would need a shift per column is tested instead."""
+        columns = [(ZERO,) * shift + place.bits for place in places]
         planes = list(zip(*columns, strict=True))
-        scattered = [i for i, plane in enumerate(planes) if len({min(bit) % 8 for bit in plane}) > 1]
+        scattered = [i for i, plane in enumerate(planes) if _is_scattered(plane)]
         shifted = [[ZERO if i in scattered else bit for i, bit in enumerate(column)] for column in columns]
         stored = view_as("uint8", self.mover.lane(packed(shifted), clean or bool(scattered)))
         for i in scattered:
             stored = tirx.Select(self.mover.test(planes[i]), stored | constant(1 << i, "uint8"), stored)
+        factors = bytes(place.factor for place in places)
+        if set(factors) != {1}:
+            stored = self.let(stored) * byte_pattern(factors, 4 * self.primitives.lanes)
         return self.let(stored)
+
+
+def _is_scattered(plane: tuple[Bit, ...]) -> bool:
+    """Whether the same bit of four codes lies at different heights within its bytes."""
+    return all(len(bit) == 1 for bit in plane) and len({min(bit) % 8 for bit in plane}) > 1

@@ -1,4 +1,4 @@
-"""Codes from a grid: a table whose rows each give the levels of 8 or 4 columns."""
+"""Codes from a grid: a table whose rows each give the levels of several columns."""
 
 from functools import cache
 
@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from rowloom.schedules.decode.moves import Mover, packed
-from rowloom.schedules.formats.description import Scheme
+from rowloom.schedules.formats.description import SMALL_GRID, Scheme, Trellis
 from rowloom.schedules.formats.notation import Bit
-from rowloom.schedules.tir.vectors import Expr, byte_pattern, constant, shift_right, view_as
+from rowloom.schedules.tir.vectors import Expr, byte_pattern, constant, lanes_of, shift_right, shim, view_as
 
 # Byte permutes that search this much at once beat a gather.
 SEARCH_BYTES = 128
@@ -18,7 +18,11 @@ SEARCH_BYTES = 128
 def grid_codes(mover: Mover, quantity: str, column: int, codes: NDArray[np.int64]) -> Expr:
     """Four columns from `column` on, where level i of the grid has the code `codes[i]`."""
     format, primitives = mover.memory.format, mover.primitives
+    if isinstance(format.scheme.grid, Trellis):
+        return _from_levels(mover, _trellis_levels(mover, format.scheme.grid, quantity, column), codes)
     levels = _levels(format.scheme)
+    if levels.size <= SMALL_GRID:
+        return _from_small_grid(mover, quantity, column, codes[levels])
     width = levels.shape[1]
     table = np.resize(codes, 4 if width == 8 else 16).astype(np.uint8).tobytes()
     if primitives.table_bytes >= SEARCH_BYTES:
@@ -37,12 +41,53 @@ def grid_codes(mover: Mover, quantity: str, column: int, codes: NDArray[np.int64
 
 @cache
 def _levels(scheme: Scheme) -> NDArray[np.intp]:
-    return np.searchsorted(np.unique(scheme.grid_rows), scheme.grid_rows)
+    return np.searchsorted(scheme.grid_levels, scheme.grid_rows)
+
+
+def _from_small_grid(mover: Mover, quantity: str, column: int, codes: NDArray[np.int64]) -> Expr:
+    """One byte indexes a row and a column at once."""
+    (height, width), primitives = codes.shape, mover.primitives
+    rows = [mover.memory.format.locate(quantity, column + j).bits for j in range(4)]
+    starts = byte_pattern(bytes((column + j) % width * height for j in range(4)), 4 * primitives.lanes)
+    index = mover.let(view_as("uint8", mover.lane(packed(rows))) | starts)
+    return primitives.look_up(mover.let, codes.T.astype(np.uint8).tobytes(), index)
+
+
+def _trellis_levels(mover: Mover, trellis: Trellis, quantity: str, column: int) -> Expr:
+    """Four columns' levels as bytes, counted from the lowest."""
+    row, lanes = mover.memory.format.locate(quantity, column).bits, mover.primitives.lanes
+    seed = mover.once(("seed", row), lambda: mover.lane(row) + trellis.offset)
+    ones, word = constant(0x01010101, "int32", lanes), constant(0, "int32", lanes)
+    for j in reversed(range(4)):  # a level fits a byte, so each can be added below the later ones
+        state = _wrapping_product(seed, constant(trellis.factor(column + j), "int32", lanes))
+        word = mover.let(mover.primitives.multiply_add_bytes(word << 8, mover.let(state & 0x3F3F3F3F), ones))
+    return view_as("uint8", word)
+
+
+def _wrapping_product(first: Expr, second: Expr) -> Expr:
+    """Modulo 2 ** 32. TVM tells LLVM that a product never overflows, even an unsigned one."""
+    dtype, kind = str(first.ty.dtype), f"<{lanes_of(first)} x i32>"
+    source = f"""
+        define {kind} @multiply_{dtype}({kind} %a, {kind} %b) {{
+          %product = mul {kind} %a, %b
+          ret {kind} %product
+        }}"""
+    return shim(dtype, f"multiply_{dtype}", source, first, second)
+
+
+def _from_levels(mover: Mover, levels: Expr, codes: NDArray[np.int64]) -> Expr:
+    """`codes[levels]`, by arithmetic if the codes are the levels or their magnitudes."""
+    rising = np.arange(len(codes))
+    magnitudes = tirx.max(levels, constant(len(codes) - 1, "uint8") - levels)
+    for values, vector in ((rising, levels), (np.maximum(rising, rising[::-1]), magnitudes)):
+        if len(offsets := set(codes - values)) == 1:
+            return vector + constant(int(offsets.pop()), "uint8")
+    return mover.primitives.look_up(mover.let, np.resize(codes, 256).astype(np.uint8).tobytes(), levels)
 
 
 def _gathered(mover: Mover, row: tuple[Bit, ...], table: bytes) -> Expr:
     return mover.once(
-        ("gather", row),
+        ("gather", row, table),
         lambda: mover.primitives.gather(np.frombuffer(table, "<i4").tolist(), mover.lane(row)),
     )
 

@@ -71,6 +71,8 @@ class Mover:
     def _lane(self, bits: tuple[Bit, ...], clean: bool = True) -> Expr:
         """The bits as int32 lanes. Unless `clean`, bits that should be zero may be anything."""
         terms = list(self._terms(bits))
+        if not terms:
+            return constant(0, "int32", self.primitives.lanes)
         values = [shift_right(self._shuffled(source, picks), shift) for source, picks, shift, _ in terms]
         if clean or len(terms) > 1:
             values = [
@@ -93,8 +95,10 @@ class Mover:
 
     def halves(self, bits: tuple[Bit, ...]) -> Expr:
         """Sixteen bits as uint16 lanes."""
-        first = min(bits[0])
-        window, word = self.sources[first // 8]
-        if window.transposed or first % 8 or bits != tuple(frozenset([first + i]) for i in range(16)):
-            return self.lane(bits, False).astype(f"uint16x{self.primitives.lanes}")
-        return view_as("uint16", self.memory.bytes_of_rows(window, (first // 8, first // 8 + 1), self.vector))
+        if bits[0]:
+            byte = min(bits[0]) // 8
+            window, _ = self.sources[byte]
+            whole_bytes = bits == tuple(frozenset([8 * byte + i]) for i in range(16))
+            if whole_bytes and not window.transposed and self.sources[byte + 1][0] == window:
+                return view_as("uint16", self.memory.bytes_of_rows(window, (byte, byte + 1), self.vector))
+        return self.lane(bits, False).astype(f"uint16x{self.primitives.lanes}")

@@ -1,5 +1,9 @@
 """Rewriting blocks in another layout of the same quantities."""
 
+from collections import defaultdict
+from functools import reduce
+from operator import xor
+
 from tvm import tirx
 
 from rowloom.schedules.decode.moves import Mover
@@ -13,17 +17,19 @@ from rowloom.schedules.tir.vectors import Expr, Statements
 
 def origins(source: Format, result: Format) -> dict[int, Bit]:
     """Each stored bit of row 0 of `result`, as a XOR of stored bits of `source`."""
-    solved: dict[int, Bit] = {}
+    # Signs and Gray codes XOR several stored bits, so this is Gaussian elimination.
+    equations: dict[int, tuple[Bit, Bit]] = {}  # by their highest unknown
     for quantity in result.places:
         for column in range(result.columns):
             wanted, given = (format.locate(quantity, column).bits for format in (result, source))
-            for bit, value in zip(wanted, given, strict=True):
-                # Sign codes chain their bits, but in order: each equation has at most one new unknown.
-                for known in bit & solved.keys():
-                    value ^= solved[known]
-                if unknown := bit - solved.keys():
-                    (new,) = unknown
-                    solved[new] = value
+            for unknowns, value in zip(wanted, given, strict=True):
+                while unknowns and (earlier := equations.get(max(unknowns))):
+                    unknowns, value = unknowns ^ earlier[0], value ^ earlier[1]
+                if unknowns:
+                    equations[max(unknowns)] = unknowns, value
+    solved: dict[int, Bit] = defaultdict(frozenset)  # a bit that means nothing has no origin
+    for highest, (unknowns, value) in sorted(equations.items()):
+        solved[highest] = reduce(xor, (solved[lower] for lower in unknowns - {highest}), value)
     return solved
 
 

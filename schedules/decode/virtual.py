@@ -2,6 +2,7 @@
 
 Tensor expressions read `codes`, `scales` and `biases` as if a matrix had been decoded. Once the schedule has
 made every index but the block's a constant, each load becomes the code that decodes that vector.
+`formats/definition.py` says what that code must compute, and `codegen check` holds it to that.
 """
 
 from collections.abc import Callable
@@ -62,6 +63,9 @@ def decoding(target: Target, format: Format, operands: OperandLayout) -> Callabl
             assert formula
             return decoder(int(rest[0]), column // span).evaluate(formula, column)
 
-        return tvm_ffi.structural_map(body, [(ir.TensorLoad, decode), (tirx.BufferStore, code.take)])
+        decoded = tvm_ffi.structural_map(body, [(ir.TensorLoad, decode), (tirx.BufferStore, code.take)])
+        if not address:
+            raise LookupError(f"the kernel for {format.name} reads no tensor named codes, scales or biases")
+        return decoded
 
     return expand

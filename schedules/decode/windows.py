@@ -1,9 +1,9 @@
 """Moving between stored bytes and words: vectors that hold up to four bytes of each row."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from tvm import tirx
 
@@ -12,6 +12,8 @@ from rowloom.schedules.tir.vectors import Expr, Let, concatenate, lanes_of, shuf
 
 Word = tuple[int, ...]  # byte offsets in a block, for row 0
 SEGMENT = 16  # bytes within which every target shuffles cheaply
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,7 @@ class Window:
     size: int
     words: tuple[Word, ...]
     row_step: int = 0
-
-    @property
-    def transposed(self) -> bool:
-        """Whether it belongs to a single row, and is turned into words together with other rows'."""
-        return not self.row_step and self.size == SEGMENT
+    transposed: bool = False  # it belongs to one row, and is turned into words together with other rows'
 
 
 @cache
@@ -42,10 +40,14 @@ def windows_of(format: Format) -> dict[int, tuple[Window, Word]]:
     found: dict[int, tuple[Window, Word]] = {}
     for field in format.fields.values():
         wanted = sorted(used.intersection(field.offsets))
-        if format.rows == 1 and field.offset >= 0:
-            windows = _segments(wanted, format.block_bytes) if not found.keys() >= set(wanted) else []
+        if found.keys() >= set(wanted):
+            continue
+        if format.rows > 1 or field.offset < 0:
+            windows = _spans(wanted, format.rows, _row_step(format, set(wanted)))
+        elif format.block_bytes < SEGMENT:
+            windows = _short_segments(format)
         else:
-            windows = _spans(wanted, format.rows, _row_step(format, wanted))
+            windows = _segments(wanted, format.block_bytes)
         # A small field may ride along in its neighbour's segment. A large one needs aligned words.
         riders = {byte for other in format.fields.values() if other.size < SEGMENT for byte in other.offsets}
         for window in windows:
@@ -54,17 +56,28 @@ def windows_of(format: Format) -> dict[int, tuple[Window, Word]]:
     return found
 
 
+def _fours(items: Sequence[T]) -> list[tuple[T, ...]]:
+    return [tuple(items[first : first + 4]) for first in range(0, len(items), 4)]
+
+
 def _segments(wanted: Sequence[int], block_bytes: int) -> list[Window]:
-    starts = [min(start, block_bytes - SEGMENT) for start in wanted[::SEGMENT]]
-    return [
-        Window(s, SEGMENT, tuple(tuple(range(w, w + 4)) for w in range(s, s + SEGMENT, 4))) for s in starts
-    ]
+    """Whole segments that cover the wanted bytes. The last moves back rather than pass the block's end."""
+    starts: list[int] = []
+    for byte in wanted:
+        if not starts or byte >= starts[-1] + SEGMENT:
+            starts.append(min(byte, block_bytes - SEGMENT))
+    return [Window(s, SEGMENT, tuple(_fours(range(s, s + SEGMENT))), transposed=True) for s in starts]
+
+
+def _short_segments(format: Format) -> list[Window]:
+    """For a block that is shorter than a segment. Each field begins a word, as loading spreads the bytes."""
+    words = [word for field in format.fields.values() if field.offset >= 0 for word in _fours(field.offsets)]
+    return [Window(some[0][0], sum(map(len, some)), some, transposed=True) for some in _fours(words)]
 
 
 def _spans(wanted: Sequence[int], rows: int, row_step: int) -> list[Window]:
     windows: list[Window] = []
-    for first in range(0, len(wanted), 4):
-        word = tuple(wanted[first : first + 4])
+    for word in _fours(wanted):
         start, words = word[0], (word,)
         if windows and start < windows[-1].start + windows[-1].size:
             start, words = windows[-1].start, (*windows.pop().words, word)  # type: ignore[assignment]
@@ -72,7 +85,7 @@ def _spans(wanted: Sequence[int], rows: int, row_step: int) -> list[Window]:
     return windows
 
 
-def _row_step(format: Format, wanted: Sequence[int]) -> int:
+def _row_step(format: Format, wanted: Container[int]) -> int:
     """How far row 1's bytes of a field lie from row 0's."""
     for column in range(format.columns if format.rows > 1 else 0):
         for quantity in format.places:
@@ -82,6 +95,17 @@ def _row_step(format: Format, wanted: Sequence[int]) -> int:
                 if first and min(first) // 8 in wanted:
                     return (min(second) - min(first)) // 8
     return 0
+
+
+def _padded(items: Sequence[T]) -> Sequence[T]:
+    """Four items, of which those that were missing repeat the others."""
+    return (*items, *items, *items, *items)[:4]
+
+
+def _picked(source: Expr, picks: Sequence[int]) -> Expr:
+    if list(picks) == list(range(lanes_of(source))):
+        return source
+    return shuffle([source] * -(-len(picks) // lanes_of(source)), picks)  # a shuffle cannot add lanes
 
 
 def transpose(let: Let, vectors: Sequence[Expr]) -> list[Expr]:
@@ -117,7 +141,7 @@ class BlockMemory:
     def _place(self, window: Window, group: int) -> tuple[Any, Expr]:
         buffer, block = self.address(group, window.start < 0)
         first = block + window.start
-        return buffer, tirx.Ramp(first, tirx.const(1, "int64"), window.size)
+        return buffer, tirx.Ramp(first, tirx.const(1, "int64"), window.size) if window.size > 1 else first
 
     def _load(self, window: Window, groups: range) -> Expr:
         places = (self._place(window, group) for group in groups)
@@ -125,9 +149,10 @@ class BlockMemory:
 
     def _transpose(self, window: Window, vector: int) -> list[Expr]:
         rows = range(vector * self.lanes, (vector + 1) * self.lanes)
-        return transpose(
-            self.let, [self.let(view_as("int32", self._loaded(window, rows[i::4]))) for i in range(4)]
-        )
+        segment = [offset - window.start for word in _padded(window.words) for offset in _padded(word)]
+        picks = [row * window.size + offset for row in range(self.lanes // 4) for offset in segment]
+        quarters = [_picked(self._loaded(window, rows[i::4]), picks) for i in range(4)]
+        return transpose(self.let, [self.let(view_as("int32", quarter)) for quarter in quarters])
 
     def bytes_of_rows(self, window: Window, offsets: Sequence[int], vector: int) -> Expr:
         """The bytes at row 0's `offsets`, for one row after another. Not for a transposed window."""
@@ -141,43 +166,42 @@ class BlockMemory:
         if size > 2 * self.lanes and picks == list(range(picks[0], picks[0] + 4 * self.lanes)):
             # Only this vector's part, so that the others' do not wait in registers.
             return self._loaded(Window(window.start + picks[0], len(picks), ()), groups)
-        loaded = self._loaded(window, groups)
-        if picks == list(range(lanes_of(loaded))):
-            return loaded
-        return shuffle([loaded] * -(-len(picks) // lanes_of(loaded)), picks)  # a shuffle cannot add lanes
+        return _picked(self._loaded(window, groups), picks)
 
     def _word(self, window: Window, word: Word, vector: int) -> Expr:
         if window.transposed:
             return self._transposed(window, vector)[window.words.index(word)]
-        return self.let(view_as("int32", self.bytes_of_rows(window, (word * 4)[:4], vector)))
+        return self.let(view_as("int32", self.bytes_of_rows(window, _padded(word), vector)))
 
     def stores(self, window: Window, vectors: Sequence[Sequence[Expr]]) -> Iterator[Any]:
         """Write a window, given its words for each vector of rows."""
-        rows = self.format.rows
-        if window.transposed:
-            turned = [transpose(self.let, words) for words in vectors]
-        else:
-            joined = self.let(concatenate([view_as("uint8", word) for words in vectors for word in words]))
+        contents = self._untransposed(window, vectors) if window.transposed else self._merged(window, vectors)
         # Groups past the matrix's end land on its last group, which must therefore be written after them.
-        for group in reversed(range(len(vectors) * self.lanes // rows)):
-            if window.transposed:
-                vector, lane = divmod(group, self.lanes)
-                value = view_as(
-                    "uint8", shuffle([turned[vector][lane % 4]], range(lane & -4, (lane & -4) + 4))
-                )
-            else:
-                sources = {
-                    offset + row * window.row_step: 4
-                    * ((vector * len(window.words) + index) * self.lanes + lane)
-                    + j
-                    for row in range(rows)
-                    for vector, lane in [divmod(group * rows + row, self.lanes)]
-                    for index, word in enumerate(window.words)
-                    for j, offset in enumerate(word)
-                }
-                value = shuffle([joined], [sources[offset] for offset in sorted(sources)])
+        for group, value in reversed(list(enumerate(contents))):
             buffer, index = self._place(window, group)
             yield tirx.BufferStore(buffer, value, [index])
+
+    def _untransposed(self, window: Window, vectors: Sequence[Sequence[Expr]]) -> Iterator[Expr]:
+        """A transposed window's bytes, for each row."""
+        segment = [4 * index + j for index, word in enumerate(window.words) for j in range(len(word))]
+        for words in vectors:
+            quarters = transpose(self.let, _padded(words))
+            for lane in range(self.lanes):
+                own = shuffle([quarters[lane % 4]], range(lane & -4, (lane & -4) + 4))
+                yield _picked(view_as("uint8", own), segment)
+
+    def _merged(self, window: Window, vectors: Sequence[Sequence[Expr]]) -> Iterator[Expr]:
+        """Any other window's bytes, for each group."""
+        rows, offsets = self.format.rows, range(window.start, window.start + window.size)
+        joined = self.let(concatenate([view_as("uint8", word) for words in vectors for word in words]))
+        for group in range(len(vectors) * self.lanes // rows):
+            sources = dict.fromkeys(offsets, 0)  # bytes that the format does not use may get anything
+            for row in range(rows):
+                vector, lane = divmod(group * rows + row, self.lanes)
+                for index, word in enumerate(window.words):
+                    first = 4 * ((vector * len(window.words) + index) * self.lanes + lane)
+                    sources |= {offset + row * window.row_step: first + j for j, offset in enumerate(word)}
+            yield shuffle([joined], list(sources.values()))
 
 
 def addresses(

@@ -1,39 +1,48 @@
-"""Weight formats as data. Nothing here needs TVM."""
+"""Weight formats as data, and the notation that describes them. Only `definition` needs TVM."""
 
-import re
-from functools import cache
-
-from rowloom.schedules.formats import grids, k_quants, plain, tables
-from rowloom.schedules.formats.description import UNIT, Format
-from rowloom.schedules.formats.memory_layout import MemoryLayout
-
-
-class _Formats(dict[str, Format]):
-    """The formats of files. Indexing also finds their layouts in memory, by names such as Q4_K_W16."""
-
-    def __missing__(self, name: str) -> Format:
-        found = re.fullmatch(r"(.+)_W(8|16)", name)
-        if not found or found[1] not in self:
-            raise KeyError(name)
-        base = self[found[1]]
-        # An interleaved twin has the same quantities, and may code its signs in a cheaper way.
-        source = next((other for other in self.values() if _is_twin(other, base)), base)
-        return _memory_layout(name, source, int(found[2]))
-
-
-def _is_twin(format: Format, base: Format) -> bool:
-    sizes = base.columns, base.header_bytes * format.rows, base.block_bytes * format.rows
-    same_sizes = (format.columns, format.header_bytes, format.block_bytes) == sizes
-    return format.name == f"{base.name}_R{format.rows}" and format.scheme is base.scheme and same_sizes
-
-
-_memory_layout = cache(MemoryLayout)
-
-FORMATS: dict[str, Format] = _Formats(
-    (item.name, item)
-    for family in (plain, k_quants, tables, grids)
-    for item in vars(family).values()
-    if isinstance(item, Format)
+from rowloom.schedules.formats.description import UNIT, Format, Scheme, Trellis
+from rowloom.schedules.formats.notation import (
+    FormatError,
+    bits,
+    chain_sign,
+    gray,
+    join,
+    look_up,
+    nib32,
+    nib64,
+    nib_r4,
+    nib_r8,
+    parity_sign,
+    plane,
+    seq,
+    signed,
+    times,
+    two128,
+    two_r4,
 )
+from rowloom.schedules.formats.registry import FORMATS
 
-__all__ = ["FORMATS", "UNIT", "Format"]
+__all__ = [
+    "FORMATS",
+    "UNIT",
+    "Format",
+    "FormatError",
+    "Scheme",
+    "Trellis",
+    "bits",
+    "chain_sign",
+    "gray",
+    "join",
+    "look_up",
+    "nib32",
+    "nib64",
+    "nib_r4",
+    "nib_r8",
+    "parity_sign",
+    "plane",
+    "seq",
+    "signed",
+    "times",
+    "two128",
+    "two_r4",
+]

@@ -1,10 +1,11 @@
-"""Formats in which `g` picks a grid row for 8 or 4 columns, and `n` is a sign."""
+"""Formats in which `g` picks a grid row for 8, 4 or 2 columns, and `n` is a sign."""
 
 from dataclasses import replace
 
 from rowloom.schedules.formats.description import Format, Scheme
 from rowloom.schedules.formats.notation import bits, chain_sign, join, parity_sign, plane, seq
 from rowloom.schedules.formats.plain import ROW_SCALE
+from rowloom.schedules.formats.tables import T3
 
 TWO = Scheme(lambda g, n: g * (1 - 2*n), lambda d, s: d/8 * (2*s + 1), grid="IQ2_XXS", coarsest_run=256)
 IQ2_XXS = Format(
@@ -70,6 +71,19 @@ IQ3_S_R4 = Format(
     g=lambda G, GH, b, t, r: G[32*b + 8*(t%4) + 4*(t//4) + r] + 256*bits(GH[4*b + r], t, 1),
     s=lambda S, b, r: plane(S, 4*b + r, 4),
     n=lambda N, b, t, p: bits(N[16*b + p], t, 1),
+)
+
+# Half of all pairs of T3's levels: for each first level, the second ones that go with it.
+PARTNERS = (
+    (2, 5), (0, 3, 5, 7), (1, 2, 4, 5, 6), (0, 4, 5, 7),
+    (2, 3, 4, 5, 6), (1, 2, 3, 4, 5), (0, 2, 4, 6, 7), (2, 5),
+)
+PAIRS = tuple((T3[first], T3[second]) for first, seconds in enumerate(PARTNERS) for second in seconds)
+IQ2_KL = Format(
+    "IQ2_KL", Scheme(lambda g: g, lambda d, s: d * (s - 32), grid=PAIRS, coarsest_run=256),
+    "D f16[1]; SH u8[2], S u8[4], G u8[64], GH u8[16]", 1, 256, **ROW_SCALE,
+    g=lambda G, GH, k, b: bits(G[16*(b//2) + k%32//2], 4*(b%2), 4) + 16*bits(GH[k%32//2], b, 1),
+    s=lambda S, SH, b: plane(S, b, 4) + 16*seq(SH, b, 2),
 )
 
 # In the 1-bit formats, n is the sign of an offset of 1/8.

@@ -60,7 +60,7 @@ Q5_K_R4 = Format(
     q=lambda Q, QH, b, t, p: nib_r4(Q) + 16*bits(QH[16*b + p], 4*(t//4) + 2*(t%2) + t//2%2, 1),
 )
 
-SIX = Scheme(lambda q: q - 32, lambda d, s: d*s)
+SIX = Scheme(lambda q: q - 32, lambda d, s: d*s, coarsest_run=32)
 Q6_K = Format(
     "Q6_K", SIX, "Q u8[128], QH u8[64], S i8[16], D f16[1]", 1, 256, **ROW_SCALE,
     s=lambda S, h: S[h],

@@ -4,7 +4,18 @@ import numpy as np
 
 from rowloom.schedules.formats.description import Format, Scheme
 from rowloom.schedules.formats.k_quants import Q3_K, Q3_K_R4, Q5_K, Q6_K
-from rowloom.schedules.formats.notation import bits, nib32, nib64, nib_r4, plane, seq, two128, two_r4
+from rowloom.schedules.formats.notation import (
+    bits,
+    gray,
+    join,
+    nib32,
+    nib64,
+    nib_r4,
+    plane,
+    seq,
+    two128,
+    two_r4,
+)
 from rowloom.schedules.formats.plain import Q4_0, Q4_0_R8, ROW_SCALE
 
 T2 = np.array([-31, -13, 1, 17])
@@ -25,6 +36,11 @@ TFP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 FP4 = Scheme(lambda q: TFP4[q], coarsest_run=128)
 MXFP4 = Format("MXFP4", FP4, "D e8[1], Q u8[16]", **Q4_0.places)
 MXFP4_R8 = Format("MXFP4_R8", FP4, "D e8[8], Q u8[128]", 8, **Q4_0_R8.places)
+NVFP4 = Format(
+    "NVFP4", Scheme(lambda q: TFP4[q], lambda d: d/2, coarsest_run=128), "D ue4m3[4], Q u8[32]", 1, 64,
+    d=lambda D, h: D[h],
+    q=lambda Q, k, h, o: bits(Q[8*h + k%8], 4*(o%2), 4),
+)
 
 FOUR_NL = Scheme(lambda q: T4[q], coarsest_run=128)
 IQ4_NL = Format("IQ4_NL", FOUR_NL, "D f16[1], Q u8[16]", **Q4_0.places)
@@ -90,7 +106,7 @@ IQ5_K_R4 = Format(
 )
 
 IQ6_K = Format(
-    "IQ6_K", Scheme(lambda q, x: T6[q] + x, lambda d, s: d*s),
+    "IQ6_K", Scheme(lambda q, x: T6[q] + x, lambda d, s: d*s, coarsest_run=32),
     "D f16[1], X u8[2], S i8[16], Q u8[128], QH u8[64]", 1, 256, **IQ2_K.like("d", "x"), **Q6_K.like("s"),
     q=lambda Q, QH: nib64(Q) + 16*two128(QH),
 )
@@ -107,6 +123,26 @@ IQ4_KS_R4 = Format(
     x=lambda S, b, r: bits(S[4*b + r], 0, 1),
     s=lambda S, b, r: bits(S[4*b + r], 1, 7),
     q=lambda Q: nib_r4(Q),
+)
+# The lowest bits of eight words are a byte like IQ4_KS's S. Their other bits hold the codes, as a Gray code.
+IQ4_KSS = Format(
+    "IQ4_KSS", FOUR_KS, "D f32[1]; A u16[64]", 1, 256, **ROW_SCALE,
+    x=lambda A, b: bits(A[8*b], 0, 1),
+    s=lambda A, b: join(*(bits(A[8*b + j], 0, 1) for j in range(1, 8))),
+    q=lambda A, k, b, h: bits(gray(2*bits(A[8*b + k%16//2], 1, 15)), 8*(k%2) + 4*(h%2), 4),
+)
+
+IQ2_KS = Format(
+    "IQ2_KS", Scheme(lambda q, x: T2[q] + 5*x, lambda d, s: d * (s - 16), coarsest_run=256),
+    "D f16[1]; X u8[1], SH u8[1], S u8[4], Q u8[64]", 1, 256, **IQ2_K.like("d", "q"),
+    x=lambda X, b: seq(X, b, 1),
+    s=lambda S, SH, b: seq(S, b, 4) + 16*seq(SH, b, 1),
+)
+IQ3_KS = Format(
+    "IQ3_KS", Scheme(lambda q, x: T3[q] + 4*x, lambda d, s: d * (s - 16), coarsest_run=256),
+    "D f16[1]; SH u8[1], X u8[1], S u8[4], Q u8[64], QH u8[32]", 1, 256,
+    **IQ2_KS.like("d", "x"), **IQ3_K.like("q"),
+    s=lambda S, SH, b: plane(S, b, 4) + 16*seq(SH, b, 1),
 )
 
 FIVE_KS = Scheme(lambda q, x: T5[q] + 2*x, lambda d, s: d * (2*s - 127), coarsest_run=64)

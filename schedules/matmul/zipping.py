@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from rowloom.schedules.tir.lowering import Parameters, View
+from rowloom.schedules.tir.rewriting import rewritten
 from rowloom.schedules.tir.vectors import Expr, Statements, unzipped, zipped
 
 PIECE = 8  # bytes of a token that stay together
@@ -17,7 +17,7 @@ def zipping_codes(body: Any, _: Parameters) -> Any:
 
     def store(plain: Any) -> Any:
         if plain.buffer.name != "codes":
-            return plain
+            return None
         held.append((code.let(plain.value), plain.indices))
         if len(held) % 2:
             return code.take()
@@ -25,7 +25,7 @@ def zipping_codes(body: Any, _: Parameters) -> Any:
         pairs = zip(zipped(*values), places, strict=True)
         return code.take(*(tirx.BufferStore(plain.buffer, value, at) for value, at in pairs))
 
-    return tvm_ffi.structural_map(body, (tirx.BufferStore, store))
+    return rewritten(body, tirx.BufferStore, store, "store to codes")
 
 
 def zipped_token(token: Expr, tokens: Expr, block: Expr, chunk: Expr, slot: int) -> View:
@@ -42,11 +42,11 @@ def unzipping_dots(body: Any, tokens: int) -> Any:
     def unzip(cast: Any) -> Expr:
         load = cast.value
         if not isinstance(load, ir.TensorLoad) or load.source.name != "dots_local":
-            return cast
+            return None
         *outer, token, vector, lanes = load.indices
         if (m := int(token)) | 1 == tokens:
             return cast
         first, second = (tirx.BufferLoad(load.source, [*outer, i, vector, lanes]) for i in (m & -2, m | 1))
         return unzipped(first, second)[m % 2].astype(cast.ty.dtype)
 
-    return tvm_ffi.structural_map(body, (tirx.Cast, unzip))
+    return rewritten(body, tirx.Cast, unzip, "conversion of dots_local")

@@ -1,7 +1,7 @@
 """From scheduled tensor expressions to plain C functions that refer to no TVM symbol."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,7 +114,8 @@ def _bind(stage: Stage, parameters: Parameters, target: Any) -> list[Any]:
         scalar = parameters.get(variable.name)
         return scalar if scalar is not None and scalar.ty == variable.ty else variable
 
-    for tensor in filter(tirx.is_buffer_var, function.params):
+    tensors = list(filter(tirx.is_buffer_var, function.params))
+    for tensor in tensors:
         view = stage.views.get(tensor.name, View(tensor.name))
         if view.pointer in parameters:
             shape, strides, offset = tvm_ffi.structural_map(
@@ -134,7 +135,19 @@ def _bind(stage: Stage, parameters: Parameters, target: Any) -> list[Any]:
             declarations.append(tirx.DeclBuffer(placed, data=data))
             replacements[tensor] = placed
     body = tvm_ffi.structural_map(function.body, (tirx.Var, substitute))
-    return [*declarations, stage.expand(body, parameters) if stage.expand else body]
+    body = stage.expand(body, parameters) if stage.expand else body
+    _require_placed(stage, body, tensors, replacements)
+    return [*declarations, body]
+
+
+def _require_placed(stage: Stage, body: Any, tensors: Sequence[Any], placed: Container[Any]) -> None:
+    """Views find their tensors by name, so a renamed tensor must not go unnoticed."""
+    viewed = {stage.views[tensor.name].pointer for tensor in tensors if tensor.name in stage.views}
+    if unused := {view.pointer for view in stage.views.values()} - viewed:
+        raise LookupError(f"no view of the pointer {min(unused)} names a tensor of the stage")
+    unplaced = {tensor for tensor in tensors if tensor not in placed}
+    if lost := unplaced and unplaced.intersection(tirx.analysis.undefined_vars(body)):
+        raise LookupError(f"the tensor {lost.pop().name} has no view, and no pointer of its own name")
 
 
 def _statements(stages: Sequence[Any], parameters: Parameters, target: Any) -> list[Any]:

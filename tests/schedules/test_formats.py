@@ -1,32 +1,28 @@
-"""Every format on every target, against ik_llama.cpp's vectors, gguf's dequantisers and float64 products."""
+"""Every format on every target, against its definition, ik_llama.cpp's vectors and float64 products."""
 
 import json
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from known_weights import IN_VECTORS, from_vectors
 from remote_weights import RemoteWeights, assert_product, whole_activations
-from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, tensor_type
+from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.formats.definition import defined_weights
+from rowloom.schedules.formats.random_weights import float_places
 from rowloom.schedules.targets import TARGETS
 from rowloom.schedules.tiles.settings import Hardware, default_matmul_tiles
 from rowloom.schedules.tiles.space import matmul_space
 
-# Of each format's dequantised seeded bytes, pinned while it matched the vectors or gguf.
+# Of the values that each format's definition gives to seeded bytes.
 DIGESTS = json.loads(Path(__file__).with_name("format_digests.json").read_bytes())
-# Bases that the vectors hold although they do not repack.
-BASES = {name: kind.name for name, kind in INTERLEAVED_FORM.items()} | {
-    "Q8_K": "Q8_K_R8",
-    "Q8_KV": "Q8_KV_R8",
-}
-ONLY_IN_GGUF = ("F32", "F16", "Q4_1", "Q5_1", "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0")
 
 
 @pytest.fixture(params=FORMATS)
@@ -41,41 +37,28 @@ def library(remote, target, format):
     return remote(target)
 
 
-def known_values(library, format, request):
-    """Matrices with the values that an outside implementation gives them, and a tolerance."""
-    if format in ONLY_IN_GGUF:
-        w = RemoteWeights.random(library, format, 48, 512)
-        yield w, gguf.quants.dequantize(w.data.reshape(48, -1), gguf.GGMLQuantizationType[format]), 0
-        return
-    name = "extra/IQ6_K" if format == "IQ6_K" else BASES.get(format, format)
-    arrays = np.load(request.getfixturevalue("vectors") / f"{name}.npz")
-    for prefix in ("", "raw_"):
-        values, data = (
-            arrays[f"{prefix}dequantized"],
-            arrays[prefix + ("repacked" if name == format else "base")],
-        )
-        tolerance = 0
-        if format == "Q8_K":  # the vectors have its scale requantized to f16
-            tolerance = np.abs(values) * 2**-10 + 127 * 2**-24
-        elif format == "IQ6_K":  # the vectors follow a cubic, which is up to 0.49 from the table
-            blocks = data.reshape(-1, 212)
-            scales = blocks[:, :2].view(np.float16).astype(np.float32) * blocks[:, 4:20].view(np.int8)
-            tolerance = 0.495 * np.abs(np.repeat(scales, 16)).reshape(values.shape)
-        yield RemoteWeights(library, format, data, *values.shape), values, tolerance
-
-
-def test_matches_outside_implementations(library, format, request):
-    generator = np.random.default_rng(0)
-    for w, values, tolerance in known_values(library, format, request):
+@pytest.mark.parametrize("format", IN_VECTORS, indirect=True)
+def test_matches_the_vectors_and_repacks_to_them(library, format, vectors):
+    generator, base = np.random.default_rng(0), tensor_type(format).base
+    for index, known in enumerate(from_vectors(format, vectors)):
+        w = RemoteWeights(library, format, known.data, *known.values.shape)
         own = w.dequantize()
-        assert (np.abs(own - values) <= tolerance).all()
+        assert known.matches(own)
         for tokens in (1, 5, 37):
             x = generator.standard_normal((tokens, w.cols), np.float32) / 64
             assert_product(w.matmul(x), x, own)
-        if base := tensor_type(format).base:
-            twin = next(t for t, _, _ in known_values(library, base, request) if t.rows == w.rows)
+        if base:
+            twin = RemoteWeights(library, base, list(from_vectors(base, vectors))[index].data, w.rows, w.cols)
             assert np.array_equal(twin.repack(format).data, w.data)
             assert np.array_equal(w.repack(base).data, twin.data)
+
+
+@pytest.mark.parametrize("format", ["F8_E4M3", "NVFP4", "MXFP4"], indirect=True)
+def test_every_8_bit_float_is_decoded_as_defined(library, format):
+    rows = np.arange(256, dtype=np.uint8).repeat(tensor_type(format).row_bytes(64)).reshape(256, -1)
+    rows[:, 4:] |= 0x11  # no code is zero
+    found = RemoteWeights(library, format, rows, 256, 64).dequantize()
+    assert np.array_equal(found, defined_weights(FORMATS[format], rows, 256, 64), equal_nan=True)
 
 
 def test_seeded_bytes_give_the_pinned_values(library, format):
@@ -142,12 +125,8 @@ def uniform_weights(library, format, byte, scale_bits):
     """Every byte is `byte`, but for the floating-point fields, which each hold `scale_bits[their kind]`."""
     description = FORMATS[format]
     group = np.full(description.header_bytes + description.block_bytes, byte, np.uint8)
-    floats = [q for q in description.places if description.locate(q, 0).kind in scale_bits]
-    columns = range(1 if description.scheme.code else description.columns)
     stored = np.unpackbits(group, bitorder="little")
-    for place in (
-        description.locate(q, k, r) for q in floats for k in columns for r in range(description.rows)
-    ):
+    for place in float_places(description):
         for position, (bit,) in enumerate(place.bits):
             stored[8 * description.header_bytes + bit] = scale_bits[place.kind] >> position & 1
     header, block = np.split(np.packbits(stored, bitorder="little"), [description.header_bytes])
@@ -155,7 +134,7 @@ def uniform_weights(library, format, byte, scale_bits):
     return RemoteWeights(library, format, data, 16, 256)
 
 
-ONE = {"f16": 0x3C00, "bf16": 0x3F80, "f32": 0x3F800000, "e8": 128}
+ONE = {"f16": 0x3C00, "bf16": 0x3F80, "f32": 0x3F800000, "e8": 128, "e4m3": 0x38, "ue4m3": 0x38}
 
 
 @pytest.mark.parametrize("tokens", [2, 19])

@@ -149,7 +149,7 @@ def test_the_chart_is_drawn(codegen, tmp_path):
     ("options", "message"),
     [
         (["--formats", "Q9"], "unknown format"),
-        (["--formats", "IQ2_KT"], "no kernels"),
+        (["--formats", "I32"], "no kernels"),
         (["--formats", "Q8_0", "-m", "x"], "not both"),
         (["--target", "neon" if NATIVE.architecture == "x86_64" else "avx2"], "--rpc"),
         (["--target", "generic,native"], "one target"),
