@@ -97,6 +97,7 @@ def test_linux_libraries_need_only_an_old_libc(platform):
     assert re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", library)) == ["libc.so.6"]
     needed = {name.split("@")[0] for name in symbols(library, "-D", "--undefined-only")}
     assert needed <= {
+        "bcmp",
         "memcpy",
         "memmove",
         "memset",
