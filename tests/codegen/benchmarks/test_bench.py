@@ -7,6 +7,7 @@ from outside import outside
 from rowloom.codegen.benchmarks.llama_bench import LlamaBench
 from rowloom.codegen.benchmarks.models import time_test
 from rowloom.codegen.benchmarks.results import SpeedTest
+from rowloom.codegen.library.machine import find_targets
 from tiny_models import write_model, write_talking_model
 
 # A peer with known speeds: 100 tokens a second, 120 with -rtr 1, and three times that on a twin.
@@ -174,9 +175,10 @@ def test_kernels_beside_their_ceilings(codegen):
     report = json.loads(
         codegen("bench", "--kernels", "--formats", "q8_0", "-p", "1,64", "-r", 1, "-o", "json")
     )
+    layout = f"Q8_0_W{find_targets('native')[0].memory_rows}"
     assert [(row["format"], row["layout"], row["tokens"]) for row in report["products"]] == [
-        ("Q8_0", "Q8_0_R8", 1),
-        ("Q8_0", "Q8_0_R8", 64),
+        ("Q8_0", layout, 1),
+        ("Q8_0", layout, 64),
     ]
     for row in report["products"]:
         shares = row["read_bytes"] / row["read_ceiling"], row["multiply_adds"] / report["ceilings"]["int8"]

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -70,3 +72,23 @@ def test_the_dynamic_loaders_reason_is_given(folder):
     change_manifest(folder, checksum=checksum(library))
     with pytest.raises(RowloomError, match="cannot load .*(invalid ELF header|mach-o)"):
         Kernels.load(folder)
+
+
+COPY_OVER = """
+import os, shutil, sys
+from rowloom.runtime import Kernels, RowloomError
+Kernels.load(sys.argv[1])
+shutil.copytree(sys.argv[2], sys.argv[1], dirs_exist_ok=True)
+try:
+    Kernels.load(sys.argv[1])
+except RowloomError as error:
+    print(error, flush=True)
+os._exit(0)  # the library that is mapped is spoiled, and so is its clean-up
+"""
+
+
+def test_a_library_that_was_copied_over_a_loaded_one_is_refused(folder):
+    said = subprocess.check_output(
+        [sys.executable, "-c", COPY_OVER, folder, build("native", "Q8_0")], text=True
+    )
+    assert "was overwritten while this process had it loaded" in said
