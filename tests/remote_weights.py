@@ -61,20 +61,36 @@ class RemoteWeights:
         return y
 
 
-def assert_product(y, x, w):
-    """`y` is x times w, within six deviations of rounding both to bytes with a scale per 256 columns."""
+def allowed_run(format):
+    """The columns that may share a scale with many tokens, as docs/building.md states them."""
+    bits = 8 * tensor_type(format).row_bytes(1 << 16) / (1 << 16)
+    if bits < 4 or format.startswith("Q8_K"):
+        return 256
+    return 128 if bits < 5.1 else 64 if bits < 6.25 else 32
+
+
+def rounding_variance(values, run, levels):
+    """Of each value, if it shares a scale with any `run` columns that start on a multiple of 32."""
+    cols = values.shape[1]
+    peaks = [
+        np.abs(values[:, max(0, start + 32 - run) : start + run]).max(axis=1, keepdims=True)
+        for start in range(0, cols, 32)
+    ]
+    return (np.repeat(np.hstack(peaks), 32, axis=1)[:, :cols] / levels) ** 2 / 12
+
+
+def assert_product(y, x, w, format):
+    """`y` is x times w, within six deviations of the rounding that the format is allowed."""
     x, w = x.astype(np.float64), w.astype(np.float64)
-
-    def variance(values, levels):
-        starts = range(0, values.shape[1])
-        peaks = [
-            np.abs(values[:, max(0, s - 255) : s + 288]).max(axis=1, keepdims=True) for s in starts[::32]
-        ]
-        return (np.repeat(np.hstack(peaks), 32, axis=1)[:, : values.shape[1]] / levels) ** 2 / 12
-
-    deviation = np.sqrt(variance(x, 96) @ (w * w).T + (x * x) @ variance(w, 100).T)
+    if not FORMATS[format].scheme.code:
+        variance = (x * x) @ (w * w).T * 2.0**-16 / 3 * format.startswith("BF16")
+    elif len(x) <= 16:
+        variance = rounding_variance(x, 32, 127) @ (w * w).T
+    else:
+        run = allowed_run(format)
+        variance = rounding_variance(x, run, 96) @ (w * w).T + (x * x) @ rounding_variance(w, run, 100).T
     assert np.isfinite(y).all()
-    assert (np.abs(y - x @ w.T) <= 6 * deviation + 1e-30).all()
+    assert (np.abs(y - x @ w.T) <= 6 * np.sqrt(variance) + 2e-6 * np.abs(x) @ np.abs(w).T + 1e-30).all()
 
 
 def whole_activations(generator, tokens, cols):

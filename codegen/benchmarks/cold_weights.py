@@ -7,7 +7,7 @@ import numpy as np
 from rowloom.runtime.gguf.tensor import Tensor
 from rowloom.runtime.memory import CACHE_LINE, reserve
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.formats.random_weights import random_weights
+from rowloom.schedules.formats.timing_weights import timing_weights
 
 COLD_BYTES = 384 << 20
 
@@ -19,7 +19,7 @@ class ColdWeights:
 
     def fill(self, format: str, rows: int, cols: int) -> None:
         """Replace the matrices. The memory is kept, as touching it first is slow."""
-        data = random_weights(FORMATS[format], rows, cols, np.random.default_rng(0))
+        data = timing_weights(FORMATS[format], rows, cols, np.random.default_rng(0))
         stride = -(-data.size // CACHE_LINE) * CACHE_LINE
         if stride > self._memory.size:
             self._memory = reserve(stride, "weights to time", "choose a smaller matrix")

@@ -95,6 +95,23 @@ class Contents:
         run = self._kernel("decode.repack", "repack", source, result)
         return {"from": tensor_type(source).id, "to": tensor_type(result).id, "run": run}
 
+    def _outlier_kernels(self, operands: OperandLayout, longest_run: int) -> dict[str, Any]:
+        if not operands.integer:
+            return {}
+        return {
+            "outlier_ratio": operands.outlier_ratio(longest_run),
+            "outlier_limit": self._kernel("matmul.outliers", "outlier_limit"),
+            "take_outliers": self._kernel("matmul.outliers", "take_outliers"),
+            "add_column": self._kernel("matmul.outliers", "add_column", operands),
+        }
+
+    def _uneven_block_kernels(self, exact: OperandLayout, panel: OperandLayout) -> dict[str, str]:
+        if not panel.long and panel.run == exact.run:
+            return {}
+        return {
+            name: self._kernel("matmul.uneven_blocks", name, exact) for name in ("find_uneven", "keep_runs")
+        }
+
     def _operands(self, operands: OperandLayout, zero: int, longest_run: int) -> dict[str, Any]:
         most_chunks = longest_run // operands.run if operands.long else 1
         return {
@@ -125,6 +142,7 @@ class Contents:
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
         faster = [] if tiles.keep_layout else faster_layouts(target, name)
         low, high = format.code_range if exact.integer else (0, 0)
+        panel_zero = zero if panel == exact or panel.winograd_steps else 128 * bool(panel.largest)
         unroll = panel.turn(tiles.unroll)
         recode = "round" if tiles.requantized and requantized_operands(target, format) else "copy"
         sizes = ("interleave", "block_columns", "block_bytes", "header_bytes")
@@ -139,9 +157,8 @@ class Contents:
             "lowest_code": low,
             "highest_code": high,
             "exact": self._operands(exact, zero, coarsest),
-            "panel": self._operands(
-                panel, zero if panel == exact or panel.winograd_steps else 128 * bool(panel.largest), coarsest
-            ),
+            "panel": self._operands(panel, panel_zero, coarsest) | self._outlier_kernels(panel, coarsest),
+            **self._uneven_block_kernels(exact, panel),
             "decode": self._kernel("matmul.streaming", "decode", name),
             "expand": self._kernel("matmul.panels", "expand", exact),
             "recode": self._kernel("matmul.panels", recode, exact, panel) if panel != exact else 0,

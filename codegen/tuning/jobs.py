@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rowloom.runtime.gguf.tensor import Tensor
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.formats.random_weights import random_weights
+from rowloom.schedules.formats.timing_weights import timing_weights
 
 Floats = NDArray[np.float32]
 
@@ -27,7 +27,7 @@ class Matrix:
     cold: bool = True  # it comes from memory, not from the cache
 
     def data(self) -> NDArray[np.uint8]:
-        return random_weights(FORMATS[self.format], self.rows, self.cols, np.random.default_rng(0))
+        return timing_weights(FORMATS[self.format], self.rows, self.cols, np.random.default_rng(0))
 
 
 @lru_cache(2)

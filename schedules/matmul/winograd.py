@@ -15,7 +15,7 @@ from rowloom.schedules.microkernel.dots import Dot
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.operands import HALF_STEPS, OperandLayout
 from rowloom.schedules.tir.intrinsics import Operand, register_reduction
-from rowloom.schedules.tir.vectors import Expr, Statements, shift_right, view_as
+from rowloom.schedules.tir.vectors import Expr, Statements, view_as
 
 BYTES = Dot("int8", 255)
 
@@ -74,13 +74,14 @@ def _add_bytes(first: Expr, second: Expr) -> Expr:
     return view_as("uint8", first) + view_as("uint8", second)
 
 
+def _sum_of_bytes(word: Expr) -> Expr:
+    """Codes are so narrow that the sum fits one byte."""
+    pairs = word + (word >> 16)
+    return (pairs + (pairs >> 8)) & 255
+
+
 def row_excess(operands: OperandLayout, w0: Expr, w1: Expr) -> Expr:
     """What a paired word from each half adds to a row's sum, whatever the activations."""
     first, second = activation_offsets(operands)
-    # Codes are so narrow that each of a word's sums of bytes fits one byte.
-    low, high = (
-        shift_right(view_as("int32", view_as("uint32", w) * tirx.const(0x01010101, "uint32")), 24)
-        for w in (w0, w1)
-    )
     products = sum(((w0 >> 8 * j) & 255) * ((w1 >> 8 * j) & 255) for j in range(4))
-    return products + first * low + second * high
+    return products + first * _sum_of_bytes(w0) + second * _sum_of_bytes(w1)

@@ -75,6 +75,17 @@ class OperandLayout:
         """With Winograd steps, an activation and a weight must fit in one byte together."""
         return (255 - self.largest) // 2 if self.winograd_steps and self.largest else 127
 
+    def outlier_ratio(self, longest_run: int) -> int:
+        """How many times its token's typical magnitude an activation may be, and still be quantised.
+
+        Each outlier costs about as much as 30 columns, so the limit is as high as the accuracy rule allows.
+        Weights that allow the longest runs hide more behind their own error. Activations that are as fine as
+        ggml's would keep the rule with no limit, but only as narrowly as chance decides.
+        """
+        if not self.long and not self.winograd_steps:
+            return 64
+        return {256: 32, 128: 24}.get(longest_run, 16)
+
     @property
     def activation_extras(self) -> int:
         return 3 * self.integer
@@ -130,20 +141,26 @@ def streamed_operands(target: Target, format: Format) -> OperandLayout:
 def requantized_operands(target: Target, format: Format) -> OperandLayout | None:
     """Weights requantised to bytes with fewer scales, if the accuracy rule allows any fewer."""
     exact = exact_operands(target, format)
-    if not exact.integer or (format.scheme.coarsest_run == exact.run and not exact.biased):
+    coarsest = format.scheme.coarsest_run
+    if not exact.integer or not coarsest or (coarsest == exact.run and not exact.biased):
         return None
     return OperandLayout(
         "int8",
         UNIT,
         255 if target.largest_unsigned_code == 255 else None,
-        long=format.scheme.coarsest_run > UNIT,
+        long=coarsest > UNIT,
     )
 
 
 def winograd_operands(target: Target, format: Format, winograd_steps: int) -> OperandLayout | None:
     """Exact weights with Winograd's identity, for codes that leave most of a byte to the activations."""
     exact = exact_operands(target, format)
-    if not winograd_steps or exact.largest != 255 or exact.run != UNIT or format.scheme.coarsest_run > 128:
+    if (
+        not winograd_steps
+        or exact.largest != 255
+        or exact.run != UNIT
+        or not 0 < format.scheme.coarsest_run <= 128
+    ):
         return None
     low, high = format.code_range
     largest = next((bound for bound in NARROW_BOUNDS if high - low <= bound), None)

@@ -46,7 +46,7 @@ def test_matches_the_vectors_and_repacks_to_them(library, format, vectors):
         assert known.matches(own)
         for tokens in (1, 5, 37):
             x = generator.standard_normal((tokens, w.cols), np.float32) / 64
-            assert_product(w.matmul(x), x, own)
+            assert_product(w.matmul(x), x, own, format)
         if base:
             twin = RemoteWeights(library, base, list(from_vectors(base, vectors))[index].data, w.rows, w.cols)
             assert np.array_equal(twin.repack(format).data, w.data)
@@ -76,7 +76,7 @@ def test_any_shape(library, format):
         rows, cols = rows + -rows % kind.interleave, cols + -cols % kind.block_columns
         w, generator = RemoteWeights.random(library, format, rows, cols), np.random.default_rng(rows)
         values, x = w.dequantize(threads), generator.standard_normal((tokens, cols), np.float32)
-        assert_product(w.matmul(x, threads), x, values)
+        assert_product(w.matmul(x, threads), x, values, format)
         ids = generator.integers(rows, size=3)
         assert np.array_equal(w.get_rows(ids), values[ids])
         if kind.base:
@@ -100,7 +100,7 @@ def test_every_token_count_with_a_partial_row_tile(library, format):
     w = RemoteWeights.random(library, format, 13 if kind.interleave == 1 else kind.interleave, 256)
     values, x = w.dequantize(), np.random.default_rng(0).standard_normal((33, 256), np.float32)
     for tokens in range(1, 34):
-        assert_product(w.matmul(x[:tokens]), x[:tokens], values)
+        assert_product(w.matmul(x[:tokens]), x[:tokens], values, format)
 
 
 def test_column_tails_and_several_panels(library, format):
@@ -109,7 +109,7 @@ def test_column_tails_and_several_panels(library, format):
         w = RemoteWeights.random(library, format, 16, cols)
         for tokens in (2, 19):
             x = np.random.default_rng(cols).standard_normal((tokens, cols), np.float32)
-            assert_product(w.matmul(x), x, w.dequantize())
+            assert_product(w.matmul(x), x, w.dequantize(), format)
 
 
 @pytest.mark.parametrize("tokens", [1, 19])

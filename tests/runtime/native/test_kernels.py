@@ -22,7 +22,7 @@ def test_any_leading_axes_and_any_pool(kernels, shape):
     y = kernels.matmul(w, x)
     assert y.shape == (*shape[:-1], 40) and y.dtype == np.float32
     if x.size:
-        assert_product(y.reshape(-1, 40), x.reshape(-1, 512), kernels.dequantize(weights()))
+        assert_product(y.reshape(-1, 40), x.reshape(-1, 512), kernels.dequantize(weights()), "Q6_0")
     for threads in (2, 7):
         assert np.array_equal(kernels.matmul(w, x, threads), y)
 
@@ -32,7 +32,7 @@ def test_rows_streamed_from_parts_of_the_matrix_land_in_their_places(kernels, fo
     for rows in range(FORMATS[format].rows, 300, 3 * FORMATS[format].rows):
         w, x = weights(format, rows, 1024), np.random.default_rng(rows).standard_normal((4, 1024))
         for tokens in (1, 3, 4):
-            assert_product(kernels.matmul(w, x[:tokens], 2), x[:tokens], kernels.dequantize(w))
+            assert_product(kernels.matmul(w, x[:tokens], 2), x[:tokens], kernels.dequantize(w), format)
 
 
 def test_callers_on_several_threads_do_not_mix(kernels):

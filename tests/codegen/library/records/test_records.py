@@ -63,7 +63,7 @@ def test_the_library_follows_each_shape_class():
         w = Tensor(random_weights(FORMATS["Q8_0"], 32, cols, generator), "Q8_0", 32, cols)
         assert kernels.fastest_layout(w).name == layout
         x = generator.standard_normal((150, cols), np.float32)
-        assert_product(kernels.matmul(kernels.repack(w, "Q8_0_R8"), x, 2), x, kernels.dequantize(w))
+        assert_product(kernels.matmul(kernels.repack(w, "Q8_0_R8"), x, 2), x, kernels.dequantize(w), "Q8_0")
 
 
 def test_a_layout_in_memory_takes_its_twins_tiles_until_it_has_its_own():
