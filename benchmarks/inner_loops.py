@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from rowloom.codegen.library.contents import Contents
-from rowloom.codegen.library.layouts import find_formats, layout_for
+from rowloom.codegen.library.layouts import layout_for
 from rowloom.codegen.library.machine import find_platform
 from rowloom.codegen.library.units import Unit, compile_units
 from rowloom.schedules.formats import FORMATS
@@ -46,10 +46,12 @@ def inner_loop(listing: str, multiply: re.Pattern[str]) -> list[str]:
 def measure(target: Target, formats: str | None) -> list[Loop]:
     """The panel kernel and each streaming kernel, for the layouts that these formats have once loaded."""
     wanted: list[tuple[str, str, Unit]] = []
-    for name in dict.fromkeys(layout_for(target, name, 64, 256) for name in find_formats(formats)):
+    for stored in formats.upper().split(",") if formats else FORMATS:
+        name = layout_for(target, stored, 64, 256)
         units = Contents(target, find_platform(None, [target]), [name], TileSettings()).units
-        wanted.append((name, "panel", [u for u in units if u.function.endswith(":multiply_kernel")][-1]))
-        wanted += [(name, "stream", u) for u in units if u.function.endswith(":stream_kernel")]
+        panels = [unit for unit in units if unit.function.endswith(":multiply_kernel")]
+        streams = [unit for unit in dict.fromkeys(units) if unit.function.endswith(":stream_kernel")]
+        wanted += [(name, "panel", panels[-1]), *((name, "stream", unit) for unit in streams)]
     compile_units((unit for _, _, unit in wanted), listings=True)
     loops = []
     for name, kernel, unit in wanted:
@@ -70,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=[name for name, target in TARGETS.items() if target.architecture])
     parser.add_argument("formats", nargs="?", help="separated by commas; all by default")
-    parser.add_argument("--all-streams", action="store_true", help="also the kernels for 2 to 8 tokens")
+    parser.add_argument("--all-streams", action="store_true", help="also the kernels for several tokens")
     arguments = parser.parse_args()
     print("| Format | Kernel | Tokens x rows | Instructions | Per multiply | Per 64 multiply-adds | Spills |")
     print("|---|---|--:|--:|--:|--:|--:|")

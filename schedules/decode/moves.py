@@ -73,12 +73,19 @@ class Mover:
         terms = list(self._terms(bits))
         if not terms:
             return constant(0, "int32", self.primitives.lanes)
-        values = [shift_right(self._shuffled(source, picks), shift) for source, picks, shift, _ in terms]
+        values = [self._shifted(self._shuffled(source, picks), *move) for source, picks, *move in terms]
         if clean or len(terms) > 1:
             values = [
                 v if t[3] == 0xFFFFFFFF else v & constant(t[3]) for v, t in zip(values, terms, strict=True)
             ]
         return self.let(reduce(xor if any(len(bit) > 1 for bit in bits) else or_, values))
+
+    def _shifted(self, word: Expr, shift: int, mask: int) -> Expr:
+        """`shift_right`, of which only the bits in `mask` are needed."""
+        origins = [position % 8 + shift for position in range(32) if mask >> position & 1]
+        if shift and all(0 <= origin < 8 for origin in origins):
+            return self.primitives.shift_within_bytes(word, shift)
+        return shift_right(word, shift)
 
     def _test(self, flags: tuple[Bit, ...], among: tuple[Bit, ...] = ()) -> Expr:
         """A condition for each byte of a lane. Flags that need computing are computed with all of `among`."""

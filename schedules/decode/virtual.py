@@ -15,7 +15,7 @@ from tvm import ir, tirx
 from rowloom.schedules.decode.decoder import Decoder
 from rowloom.schedules.decode.moves import Mover
 from rowloom.schedules.decode.windows import BlockMemory, addresses
-from rowloom.schedules.formats import UNIT, Format
+from rowloom.schedules.formats import Format
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.operands import OperandLayout, zero_code
 from rowloom.schedules.tir.lowering import Parameters
@@ -32,7 +32,7 @@ def decoding(target: Target, format: Format, operands: OperandLayout) -> Callabl
         code = Statements()
         address: list[Callable[..., Any]] = []
         # Columns that share what was loaded. Many vectors' worth would outgrow the registers.
-        span = UNIT if format.rows > 2 * target.lanes else format.columns
+        span = operands.run if format.rows > target.lanes else format.columns
 
         @cache
         def memory(_: int) -> BlockMemory:

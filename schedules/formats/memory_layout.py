@@ -107,7 +107,7 @@ def _design(source: Format) -> list[_Array]:
                 small += odd
         else:
             small += values
-    words, spare = _pack_codes(codes)
+    words, spare = _pack_codes(list(chain(*codes)))
     block = [*floats, *_pack_small([*small, *spare]), _Array("u32", words)]
     return [array for array in (*header, *_pack_small(in_header), *block) if array.elements]
 
@@ -142,15 +142,15 @@ def _in_fours(values: list[Value]) -> tuple[list[list[Plane]], list[Value]]:
     return codes, odd
 
 
-def _pack_codes(units: list[list[list[Plane]]]) -> tuple[list[Value], list[Value]]:
-    """Words, each from as few units as fill whole ones, and the planes that fill no word."""
+def _pack_codes(codes: list[list[Plane]]) -> tuple[list[Value], list[Value]]:
+    """Words, each from as few consecutive codes as fill whole ones, and the planes that fill no word."""
     words: list[Value] = []
     waiting: list[list[Plane]] = []
     spare: list[Plane] = []
-    for unit in units:
-        waiting += unit
+    for code in codes:
+        waiting.append(code)
         count = sum(map(len, waiting))
-        if count % 8 == 0 or unit is units[-1]:
+        if count % 8 == 0 or code is codes[-1]:
             bins, spare = _pack(waiting, [8] * (count // 8))
             words += [tuple(plane[byte] for byte in range(4) for plane in planes) for planes in bins]
             waiting = []

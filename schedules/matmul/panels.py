@@ -32,6 +32,8 @@ def multiply_kernel(target: Target, operands: OperandLayout, tokens: int, vector
     def fetched(turn: Expr, _: Expr) -> list[Expr]:
         """The next rows' stored weights, and the next tile: a block of tokens outgrows the L2 cache."""
         weights = prefetch_lines(turn, panel_fetch_lines(vectors * target.lanes, steps))
+        if not target.primitives.prefetches_streams:
+            return weights
         return weights + prefetch_lines(turn, -(-size // CACHE_LINE), "next_activations", size)
 
     centred = (operands.largest is None or operands.biased) and not operands.winograd_steps

@@ -7,6 +7,7 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
+from rowloom.schedules.matmul.lane_picking import ACTIVATION_EXTRAS, picking_tokens, scaled_in_order
 from rowloom.schedules.matmul.winograd import winograd_intrinsic, winograd_product
 from rowloom.schedules.matmul.zipping import unzipping_dots
 from rowloom.schedules.microkernel.dots import Dot, tile_intrinsic
@@ -67,11 +68,13 @@ def activation_views(operands: OperandLayout, shape: ColumnSplit, tokens: Expr) 
     words = shape.chunks * tokens * operands.steps
     run = operands.activation_words(shape.chunks) * tokens
     outer = (shape.runs * run, run)
-    extras = ("activation_scales", "activation_starts", "activation_totals")
     return {
         "activation_words": View("activations", 0, (*outer, tokens * operands.steps, operands.steps, 1)),
         "later_words": View("activations", HALF_STEPS, (*outer, tokens * operands.steps, operands.steps, 1)),
-        **{name: View("activations", words + i * tokens, (*outer, 1)) for i, name in enumerate(extras)},
+        **{
+            name: View("activations", words + i * tokens, (*outer, 1))
+            for i, name in enumerate(ACTIVATION_EXTRAS)
+        },
     }
 
 
@@ -195,7 +198,7 @@ def scheduled_product(
         sch.tensorize(m, winograd_intrinsic(target, operands.winograd_steps, tokens, vectors))
     else:
         dot = Dot(operands.element, operands.largest, operands.zipped)
-        sch.tensorize(m, tile_intrinsic(target, dot, tokens, vectors, steps))
+        sch.tensorize(m, tile_intrinsic(target, dot, tokens, vectors, steps, by_step=not on_panel))
     sch.unroll(run)
 
     position = 0
@@ -224,24 +227,13 @@ def product_stage(
     def expand(body: Any, given: Parameters) -> Any:
         if operands.zipped:
             body = unzipping_dots(body, tokens)
-        if operands.integer and target.primitives.picks_lanes:
-            body = _scaled_in_order(target, body)
+        if operands.summed_by_run and target.primitives.picks_lanes:
+            body = scaled_in_order(target, body)
+            if operands.integer and tokens >= 4:
+                body = picking_tokens(target, body, tokens)
         return decoding(body, given) if decoding else body
 
     return Stage(_chained(function), {"sums": result, "before": result, **views}, expand)
-
-
-def _scaled_in_order(target: Target, body: Any) -> Any:
-    """Each run is scaled before the next begins, or its scales and integer sums would wait on the stack."""
-
-    def pinned(store: Any) -> Any:
-        if not store.buffer.name.startswith("sums") or not isinstance(store.value, tirx.Add):
-            return store
-        return tirx.BufferStore(
-            store.buffer, target.primitives.in_order(store.value, reloads=False), store.indices
-        )
-
-    return tvm_ffi.structural_map(body, (tirx.BufferStore, pinned))
 
 
 def _chained(function: Any) -> Any:

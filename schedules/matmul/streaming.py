@@ -45,7 +45,7 @@ def stream_kernel(target: Target, format: Format, tokens: int, rows: int) -> Ker
         tokens,
         rows // target.lanes,
         centred=zero_code(target, format) == 0,
-        fetched=lambda turn, run: _prefetched(format, rows, turn // shape.runs, run, shape.runs),
+        fetched=lambda turn, run: _prefetched(target, format, rows, turn // shape.runs, run, shape.runs),
         decoding=virtual.decoding(target, format, operands),
     )
     stage = replace(stage, views={**stage.views, **_activation_views(target, format, tokens)})
@@ -71,14 +71,14 @@ def stream_batch_kernel(target: Target, format: Format, rows: int) -> Kernel:
     in_registers(sch, sch.get_loops(separate_start(sch, dots, chunk))[-3:])
     in_registers(sch, sch.get_loops(separate_start(sch, sums, block))[-2:])
     dot = Dot(operands.element, operands.largest)
-    sch.tensorize(one_token, tile_intrinsic(target, dot, 1, vectors, operands.steps, "local"))
+    sch.tensorize(one_token, tile_intrinsic(target, dot, 1, vectors, operands.steps, "local", by_step=True))
     sch.unroll(run)
 
     block_index, run_index, vector_index = (
         sch.get(loop).loop_var for loop in (block, run, sch.get_loops(decoded[0])[-3])
     )
     addresses = _prefetched(
-        format, rows, block_index, run_index * vectors + vector_index, shape.runs * vectors
+        target, format, rows, block_index, run_index * vectors + vector_index, shape.runs * vectors
     )
     function = prefetching(target, sch.mod["main"], vector_index, addresses, level=1)
     views, decoding = _activation_views(target, format, tokens), virtual.decoding(target, format, operands)
@@ -95,8 +95,10 @@ def _in_registers_for(sch: Any, loop: Any, reader: Any, name: str) -> Any:
     return copy
 
 
-def _prefetched(format: Format, rows: int, block: Expr, part: Expr, parts: int) -> list[Expr]:
+def _prefetched(target: Target, format: Format, rows: int, block: Expr, part: Expr, parts: int) -> list[Expr]:
     """One of so many parts of as many cache lines as a block of these rows has. They run on in one stream."""
+    if not target.primitives.prefetches_streams:
+        return []
     size = format.block_bytes * rows // format.rows
     lines = -(-size // CACHE_LINE)
     count, (first,) = -(-lines // parts), prefetch_lines(block, 1, step=size)

@@ -49,7 +49,13 @@ class Dot:
 
 
 def tile_intrinsic(
-    target: Target, dot: Dot, tokens: int, vectors: int, steps: int, scope: str = "global"
+    target: Target,
+    dot: Dot,
+    tokens: int,
+    vectors: int,
+    steps: int,
+    scope: str = "global",
+    by_step: bool = False,
 ) -> str:
     """An intrinsic for the loops (token, vector, lane, step, item), whose totals have the scope "local".
 
@@ -69,6 +75,7 @@ def tile_intrinsic(
             steps,
             cache(lambda v, s: code.let(weights[v, s, lanes])),
             cache(lambda m, s, count: code.let(activations[m, tirx.Ramp(s, 1, count) if count > 1 else s])),
+            by_step,
         )
         tile = [[totals[m, v, lanes] for v in range(vectors)] for m in range(tokens)]
         if dot.zipped:
@@ -87,7 +94,7 @@ def tile_intrinsic(
         return code.take(*stores)
 
     return register_reduction(
-        f"dot_{tokens}x{vectors}x{steps}_{dot.element}_{dot.largest}_{dot.zipped}_{scope}_{target.name}",
+        f"dot_{tokens}x{vectors}x{steps}_{dot.element}_{dot.largest}_{dot.zipped}_{scope}_{by_step}_{target.name}",
         Operand((tokens, vectors, target.lanes), dot.total, "local"),
         [Operand((vectors, steps, target.lanes), dot.word, scope), Operand((tokens, steps), dot.word)],
         [steps, dot.depth],

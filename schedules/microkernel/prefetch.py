@@ -27,6 +27,8 @@ def prefetching(
     target: Target, function: Any, variable: Expr, addresses: Sequence[Expr], level: int = 2
 ) -> Any:
     """Each turn of the loop over `variable` fetches some addresses into a level of the cache."""
+    if not addresses:
+        return function
     fetches = [tirx.Evaluate(target.primitives.prefetch(address, level)) for address in addresses]
 
     def spread(loop: Any) -> Any:

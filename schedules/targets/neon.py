@@ -11,10 +11,35 @@ class Neon(WithHalves):
     register_class = "w"
     picks_lanes = True
     chains = 2
+    prefetches_streams = False
 
     def search(self, table: bytes, index: Expr) -> Expr:
         parts = [byte_pattern(table[start : start + 16], 16) for start in range(0, len(table), 16)]
         return llvm("uint8x16", f"aarch64.neon.tbl{len(parts)}", *parts, index)
+
+    def shift_within_bytes(self, words: Expr, count: int) -> Expr:
+        # Zeros come into each byte, so LLVM drops a mask that would only clear those.
+        shifted, amount = view_as("uint8", words), constant(abs(count), "uint8", 16)
+        return view_as("int32", shifted >> amount if count > 0 else shifted << amount)
+
+    def order(self, operands: TileOperands, tokens: int, vectors: int) -> list[tuple[int, ...]]:
+        """Weights are used in the order of their addresses, so that one instruction loads two vectors."""
+        turns = super().order(operands, tokens, vectors)
+        if operands.by_step:
+            return sorted(turns, key=lambda turn: (turn[2] // 2, turn[0], turn[2]))
+        return sorted(turns, key=lambda turn: (turn[0] // 2, turn[2]))
+
+    def preload(self, operands: TileOperands, tokens: int, step: int, vector: int) -> None:
+        """Two neighbours that are wanted at the same time become one ldp."""
+        pairs = []
+        if not operands.by_step and step % 2 == 0 and step + 1 < operands.steps:
+            pairs = [operands.weights(vector, step + half) for half in (0, 1)]
+        elif (
+            operands.by_step and operands.steps == 8 and step == vector == 0
+        ):  # few tokens have room for a run
+            pairs = [operands.activations(token, first, 4) for token in range(tokens) for first in (0, 4)]
+        for value in pairs:
+            operands.let(self.ready(value))
 
     def spread(self, operands: TileOperands, token: int, step: int) -> Expr:
         # The multiply instructions pick a lane by themselves, so one load serves four steps.
@@ -48,6 +73,8 @@ class I8mm(Neon):
             if spare:
                 pairs.append(let(shuffle([operands.activations(tokens - 1, step, 2)] * 2, range(4))))
             for v, half, (i, pair) in product(range(len(totals[0])), (0, 1), enumerate(pairs)):
+                if half == i == 0:
+                    self.preload(operands, tokens, step, v)
                 sides = (view_as("int8", side) for side in (operands.weights(v, step + half), pair))
                 row = squares[2 * i + half]
                 row[v] = let(self.in_order(llvm("int32x4", "aarch64.neon.smmla", row[v], *sides)))

@@ -14,6 +14,7 @@ from rowloom.schedules.tir.vectors import (
     constant,
     convert,
     lanes_of,
+    shift_right,
     shim,
     shuffle,
     typed,
@@ -31,6 +32,13 @@ class TileOperands:
     steps: int
     weights: Callable[[int, int], Expr]  # (vector, step): a word from each of `lanes` rows
     activations: Callable[[int, int, int], Expr]  # (token, step, count): consecutive words
+    # Whether in memory a step of two vectors lies together, or else two steps of a vector.
+    by_step: bool = False
+
+
+def _llvm_type(vector: Expr) -> str:
+    dtype = vector.ty.dtype
+    return f"<{dtype.lanes} x {'float' if 'float' in str(dtype) else f'i{dtype.bits}'}>"
 
 
 class Portable:
@@ -38,6 +46,7 @@ class Portable:
     table_bytes = 0
     search_ignores_high_bits = False
     register_class = ""  # of vectors, as inline assembly names it
+    prefetches_streams = True  # else consecutive addresses are left to the CPU's own prefetcher
     chains = 4  # independent integer sums that keep the multipliers busy
     picks_lanes = False  # activations stay in registers for several steps, so weights pass one at a time
 
@@ -51,8 +60,7 @@ class Portable:
         """
         if not self.register_class:
             return value
-        dtype = value.ty.dtype
-        kind = f"<{dtype.lanes} x {'float' if 'float' in str(dtype) else f'i{dtype.bits}'}>"
+        dtype, kind = value.ty.dtype, _llvm_type(value)
         name = f"keep_{dtype}" + "_loaded" * (not reloads)
         effects = "" if reloads else "memory(inaccessiblemem: readwrite)"
         source = f"""
@@ -61,6 +69,17 @@ class Portable:
               ret {kind} %same
             }}"""
         return shim(str(dtype), name, source, value, pure=False)
+
+    def ready(self, value: Expr) -> Expr:
+        """A call by which a vector is in a register. LLVM would load it only at its first use."""
+        name, kind = f"ready_{value.ty.dtype}", _llvm_type(value)
+        source = f"""
+            define i32 @{name}({kind} %value) {{
+              call void asm sideeffect "", "{self.register_class}"({kind} %value)
+                  memory(inaccessiblemem: readwrite)
+              ret i32 0
+            }}"""
+        return shim("int32", name, source, value, pure=False)
 
     # Dot products
 
@@ -82,12 +101,10 @@ class Portable:
         zero = tirx.Broadcast(tirx.const(0, str(totals[0][0].ty.dtype).split("x")[0]), self.lanes)
         chains = [totals, *([[zero] * len(row) for row in totals] for _ in range(ways - 1))]
         word = word or cache(lambda token, step: operands.let(self.spread(operands, token, step)))
-        turns = list(product(range(operands.steps), range(len(totals)), range(len(totals[0]))))
-        if self.picks_lanes:
-            # For few tokens a run's activations fit, where many vectors' half-decoded words would not.
-            held = 8 if len(totals) <= 2 < len(totals[0]) and exact else 1
-            turns.sort(key=lambda turn: (turn[0] // held, turn[2]))
+        turns = self.order(operands, len(totals), len(totals[0]))
         for step, token, vector in turns:
+            if token == 0:
+                self.preload(operands, len(totals), step, vector)
             row, activations = chains[step % ways][token], word(token, step)
             total = multiply_add(row[vector], operands.weights(vector, step), activations)
             row[vector] = operands.let(self.in_order(total))
@@ -95,6 +112,13 @@ class Portable:
             [sum(parts[1:], parts[0]) for parts in zip(*rows, strict=True)]
             for rows in zip(*chains, strict=True)
         ]
+
+    def preload(self, operands: TileOperands, tokens: int, step: int, vector: int) -> None:
+        """Load ahead of need, before the first multiplication of that step and vector."""
+
+    def order(self, operands: TileOperands, tokens: int, vectors: int) -> list[tuple[int, ...]]:
+        """The (step, token, vector) of each multiplication of a tile, in the order of their instructions."""
+        return list(product(range(operands.steps), range(tokens), range(vectors)))
 
     def dot_bytes(self, totals: Totals, operands: TileOperands, largest: int | None) -> Totals:
         """Four signed activation bytes a step, times weights in [0, largest], or signed if that is None."""
@@ -135,6 +159,10 @@ class Portable:
         return tirx.call_llvm_intrin(
             "void", "llvm.prefetch", tirx.reinterpret("handle", address), 0, 4 - level, 1
         )
+
+    def shift_within_bytes(self, words: Expr, count: int) -> Expr:
+        """`shift_right`, for a caller that keeps only the bits that stay in their byte."""
+        return shift_right(words, count)
 
     # Look-ups
 
