@@ -67,6 +67,29 @@ MINISTRAL = YARN | {
     "rope.scaling.yarn_log_multiplier": 1.0,
     "attention.temperature_scale": 0.5,
 }
+QWEN35 = WIDE_HEADS | {
+    "block_count": 4,
+    "rope.dimension_count": 16,
+    "rope.dimension_sections": [3, 3, 2, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 32,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 4,
+    "ssm.inner_size": 128,
+}
+QWEN35_MOE = (
+    QWEN35
+    | EXPERTS
+    | {
+        "block_count": 3,
+        "full_attention_interval": 2,
+        "expert_feed_forward_length": 64,
+        "expert_shared_feed_forward_length": 96,
+        "ssm.state_size": 64,
+        "ssm.time_step_rank": 2,
+    }
+)
+LFM2 = {"block_count": 4, "attention.head_count_kv": [0, 0, 2, 0], "shortconv.l_cache": 3}
 
 # The architecture, its metadata, and optional tensors.
 CASES = {
@@ -97,6 +120,9 @@ CASES = {
         set(),
     ),
     "gemma3-27b": ("gemma3", GEMMA | {"block_count": 62, "feed_forward_length": 32}, set()),
+    "qwen35": ("qwen35", QWEN35, set()),
+    "qwen35moe": ("qwen35moe", QWEN35_MOE, {"output"}),
+    "lfm2": ("lfm2", LFM2, set()),
     "phi3": ("phi3", {}, {"output"}),
     "phi3-long": ("phi3", PHI | {ORIGINAL: 16}, LONGROPE),
     "phi3-short": ("phi3", PHI | {ORIGINAL: CONTEXT}, LONGROPE),
@@ -197,8 +223,73 @@ def gemma4_block(tensors, index, architecture, sizes, optional):
     tensors["rope_freqs.weight"] = np.repeat(np.float32([1, 1e30, 1e30, 1e30]), head_size(sizes) // 8)
 
 
+def normed_attention(tensors, block, sizes, kv_heads, gated=False):
+    width, head, heads = sizes["embedding_length"], head_size(sizes), sizes["attention.head_count"]
+    for name, count in {"q": heads * (1 + gated), "k": kv_heads, "v": kv_heads}.items():
+        tensors.matrix(f"{block}.attn_{name}", count * head, width)
+    tensors.matrix(f"{block}.attn_output", width, heads * head, gain=1 + gated)
+    tensors.factors(f"{block}.attn_q_norm", head)
+    tensors.factors(f"{block}.attn_k_norm", head)
+
+
+def feed_forward(tensors, block, width, rows, *experts, suffix=""):
+    tensors.matrix(f"{block}.ffn_gate{suffix}", *experts, rows, width)
+    tensors.matrix(f"{block}.ffn_up{suffix}", *experts, rows, width)
+    tensors.matrix(f"{block}.ffn_down{suffix}", *experts, width, rows)
+
+
+def qwen35_block(tensors, index, architecture, sizes, optional):
+    block, width = f"blk.{index}", sizes["embedding_length"]
+    predicts = index >= sizes["block_count"] - sizes.get("nextn_predict_layers", 0)
+    tensors.factors(f"{block}.attn_norm", width)
+    tensors.factors(f"{block}.post_attention_norm", width)
+    if predicts or (index + 1) % sizes.get("full_attention_interval", 4) == 0:
+        normed_attention(tensors, block, sizes, sizes["attention.head_count_kv"], gated=True)
+    else:
+        heads, values = sizes["ssm.time_step_rank"], sizes["ssm.inner_size"]
+        mixed = 2 * sizes["ssm.group_count"] * sizes["ssm.state_size"] + values
+        for name, rows in {
+            "attn_qkv": mixed,
+            "attn_gate": values,
+            "ssm_beta": heads,
+            "ssm_alpha": heads,
+        }.items():
+            tensors.matrix(f"{block}.{name}", rows, width)
+        tensors.matrix(f"{block}.ssm_conv1d", mixed, sizes["ssm.conv_kernel"])
+        tensors.factors(f"{block}.ssm_dt", heads, suffix="bias")
+        tensors[f"{block}.ssm_a"] = -np.geomspace(
+            0.005, 0.5, heads, dtype=np.float32
+        )  # long and short memories
+        tensors.factors(f"{block}.ssm_norm", sizes["ssm.state_size"])
+        tensors.matrix(f"{block}.ssm_out", width, values)
+    if experts := sizes.get("expert_count"):
+        tensors.matrix(f"{block}.ffn_gate_inp", experts, width)
+        tensors.matrix(f"{block}.ffn_gate_inp_shexp", width)
+        feed_forward(tensors, block, width, sizes["expert_feed_forward_length"], experts, suffix="_exps")
+        feed_forward(tensors, block, width, sizes["expert_shared_feed_forward_length"], suffix="_shexp")
+    else:
+        feed_forward(tensors, block, width, sizes["feed_forward_length"])
+    if predicts:
+        tensors.matrix(f"{block}.nextn.eh_proj", width, 2 * width)
+        for name in ("enorm", "hnorm", "shared_head_norm"):
+            tensors.factors(f"{block}.nextn.{name}", width)
+
+
+def lfm2_block(tensors, index, architecture, sizes, optional):
+    block, width = f"blk.{index}", sizes["embedding_length"]
+    tensors.factors(f"{block}.attn_norm", width)
+    tensors.factors(f"{block}.ffn_norm", width)
+    if kv_heads := sizes["attention.head_count_kv"][index]:
+        normed_attention(tensors, block, sizes, kv_heads)
+    else:
+        tensors.matrix(f"{block}.shortconv.in_proj", 3 * width, width)
+        tensors.matrix(f"{block}.shortconv.conv", width, sizes["shortconv.l_cache"])
+        tensors.matrix(f"{block}.shortconv.out_proj", width, width)
+    feed_forward(tensors, block, width, sizes["feed_forward_length"])
+
+
 # What writes a block's tensors, where that is not `llama_like_block`.
-BLOCKS = {"gemma4": gemma4_block}
+BLOCKS = {"gemma4": gemma4_block, "lfm2": lfm2_block, "qwen35": qwen35_block, "qwen35moe": qwen35_block}
 
 
 def head_size(sizes):
@@ -213,7 +304,7 @@ def describe(case, changes=None):
     tensors.matrix("token_embd", tokens, width)
     for index in range(sizes["block_count"]):
         BLOCKS.get(architecture, llama_like_block)(tensors, index, architecture, sizes, optional)
-    tensors.factors("output_norm", width)
+    tensors.factors("token_embd_norm" if architecture == "lfm2" else "output_norm", width)
     if "output" in optional:
         tensors.matrix("output", tokens, width)
     pairs = sizes.get("rope.dimension_count", head_size(sizes)) // 2

@@ -49,6 +49,31 @@ GEMMA4_NAMES = {
     "experts.down_proj": "ffn_down_exps",
 }
 
+QWEN35_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    **{f"linear_attn.in_proj_{x}": name for x, name in {"qkv": "attn_qkv", "z": "attn_gate"}.items()},
+    **{f"linear_attn.in_proj_{name[0]}": f"ssm_{name}" for name in ("alpha", "beta")},
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.A_log": "log_rates",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
+}
+LFM2_NAMES = {
+    "model.embedding_norm": "token_embd_norm",
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    **{f"conv.{x}": f"shortconv.{x}.weight" for x in ("in_proj", "conv", "out_proj")},
+    **{f"self_attn.{x}_layernorm": f"attn_{x}_norm" for x in "qk"},
+    "self_attn.out_proj": "attn_output",
+    **{f"feed_forward.w{i}": f"ffn_{x}" for i, x in enumerate(("gate", "down", "up"), 1)},
+}
+
 
 def rope_parameters(sizes, tensors):
     parameters = {"rope_type": "default", "rope_theta": sizes.get("rope.freq_base", 1e4)}
@@ -132,6 +157,74 @@ def gemma4(sizes, tensors):
     return "gemma4_text", GEMMA4_NAMES, settings
 
 
+def qwen35(sizes, tensors):
+    key_heads, value_heads, size = (
+        sizes[f"ssm.{key}"] for key in ("group_count", "time_step_rank", "state_size")
+    )
+
+    def by_key_head(values):
+        """In GGUF the key heads take turns. Transformers keeps the value heads of each together."""
+        return values.reshape(value_heads // key_heads, key_heads, -1).swapaxes(0, 1).reshape(values.shape)
+
+    for name, values in list(tensors.items()):
+        block, kind = re.fullmatch(r"(blk\.\d+\.)?(.*?)(?:\.weight|\.bias)?", name).groups()
+        if kind.endswith("norm") and kind != "ssm_norm":
+            tensors[name] = values - 1
+        elif kind in ("attn_qkv", "ssm_conv1d"):
+            mixed = np.concatenate(
+                [values[: 2 * key_heads * size], by_key_head(values[2 * key_heads * size :])]
+            )
+            tensors[name] = mixed[:, None] if kind == "ssm_conv1d" else mixed
+        elif kind in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt"):
+            tensors[name] = by_key_head(values)
+        elif kind == "ssm_out":
+            tensors[name] = by_key_head(values.T).T
+        elif kind == "ssm_a":
+            tensors[f"{block}log_rates.weight"] = np.log(-by_key_head(values))
+        elif kind == "ffn_gate_inp_shexp":
+            tensors[name] = values[None]
+        elif kind == "ffn_gate_exps":
+            tensors[f"{block}ffn_gate_up_exps.weight"] = np.hstack(
+                [values, tensors[f"{block}ffn_up_exps.weight"]]
+            )
+    recurrent = [f"blk.{index}.ssm_a" in tensors for index in range(sizes["block_count"])]
+    settings = {
+        "layer_types": ["linear_attention" if flag else "full_attention" for flag in recurrent],
+        "linear_conv_kernel_dim": sizes["ssm.conv_kernel"],
+        "linear_key_head_dim": size,
+        "linear_value_head_dim": size,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "rope_parameters": rope_parameters(sizes, tensors)
+        | {
+            "partial_rotary_factor": sizes["rope.dimension_count"] / head_size(sizes),
+            "mrope_section": sizes["rope.dimension_sections"][:3],
+        },
+    }
+    if "expert_count" not in sizes:
+        return "qwen3_5_text", QWEN35_NAMES, settings
+    experts = {
+        "num_experts": sizes["expert_count"],
+        "num_experts_per_tok": sizes["expert_used_count"],
+        "moe_intermediate_size": sizes["expert_feed_forward_length"],
+        "shared_expert_intermediate_size": sizes["expert_shared_feed_forward_length"],
+    }
+    return "qwen3_5_moe_text", QWEN35_NAMES, settings | experts
+
+
+def lfm2(sizes, tensors):
+    tensors |= {name: values[:, None] for name, values in tensors.items() if "shortconv.conv" in name}
+    kv_heads = sizes["attention.head_count_kv"]
+    settings = {
+        "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
+        "num_key_value_heads": max(kv_heads),
+        "conv_L_cache": sizes["shortconv.l_cache"],
+        "norm_eps": sizes["attention.layer_norm_rms_epsilon"],
+        "block_auto_adjust_ff_dim": False,
+    }
+    return "lfm2", LFM2_NAMES, settings
+
+
 def with_halves_paired(model_type):
     """For families whose GGUF files reorder each head's rows, so that RoPE turns adjacent elements."""
 
@@ -153,6 +246,9 @@ FAMILIES = {
     "phi3": phi3,
     "gpt-oss": gpt_oss,
     "gemma4": gemma4,
+    "qwen35": qwen35,
+    "qwen35moe": qwen35,
+    "lfm2": lfm2,
 }
 
 

@@ -43,6 +43,7 @@ class Contents:
         self.operator_units = [
             self._unit("operators.vector:operator_kernels"),
             *map(self._unit, per_token_generators()),
+            self._unit("recurrent.kernels:recurrent_kernels"),
             self._unit("attention.kernels:attention_kernels", self.tiles),
         ]
         self.formats = [

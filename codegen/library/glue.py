@@ -11,13 +11,14 @@ from rowloom.codegen.library.contents import Contents
 from rowloom.runtime.native.abi import ABI_VERSION
 from rowloom.schedules.attention import sizes as attention_sizes
 from rowloom.schedules.formats import UNIT
+from rowloom.schedules.recurrent import sizes as recurrent_sizes
 from rowloom.schedules.targets.features import ARM_FEATURES, X86_FEATURES
 from rowloom.schedules.tiles.division import FEW_TOKENS, WorkDivision
 from rowloom.schedules.tiles.operands import MOST_CHUNKS
 from rowloom.schedules.tiles.settings import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles
 from rowloom.schedules.tiles.space import MOST_STEP_ROWS, MOST_TILE_ROWS, TOKEN_BLOCKS
 
-LIBRARY_TEMPLATES = ("api", "attention", "dispatch", "executor", "matmul")
+LIBRARY_TEMPLATES = ("api", "attention", "dispatch", "executor", "matmul", "recurrent")
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("rowloom.templates", ""),
     undefined=jinja2.StrictUndefined,
@@ -57,6 +58,7 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         most_chunks=MOST_CHUNKS,
         executor=contents[0].executor(),
         attention=attention_sizes,
+        recurrent=recurrent_sizes,
         operators=contents[0].operators(),
         prototypes={unit.symbol(name): text for unit in units for name, text in unit.signatures.items()},
         sets=[part.table() for part in contents],

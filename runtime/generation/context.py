@@ -59,7 +59,7 @@ def common_prefix(first: list[int], second: list[int]) -> int:
 
 
 def _cuts_freely(model: Context) -> bool:
-    """Experts and recurrent layers depend on where a prompt is cut, so there all cuts are whole batches."""
+    """Experts depend on where a prompt is cut, so with them all cuts are whole batches."""
     return model.batch_invariant and model.batch > 2 * FEW_TOKENS
 
 

@@ -47,10 +47,10 @@ class Context:
         twin.restore(length)
         return twin
 
-    def begin_step(self, count: int) -> int:
+    def begin_step(self, count: int, continues: bool) -> int:
         """Make room for that many tokens, and return the address of the table of memories."""
         self._in_step = True
-        self._table[:] = [memory.prepare(self.evaluated, count) for memory in self.memories]
+        self._table[:] = [memory.prepare(self.evaluated, count, continues) for memory in self.memories]
         return self._address
 
     def end_step(self, ids: Sequence[int]) -> None:

@@ -106,7 +106,7 @@ class Engine:
             self._ids[row : row + count] = ids
             for rows in self._position_rows:
                 rows.fill(row, position, count, context.turned)
-            segments.append(Segment(position, count, outputs, context.begin_step(count)))
+            segments.append(Segment(position, count, outputs, context.begin_step(count, not outputs)))
             row += count
         self.plan.run(pools.generation if row <= FEW_TOKENS else pools.prompt, segments, logits)
         for part in parts:

@@ -80,7 +80,7 @@ class KvCache:
     def page_count(self) -> int:
         return len(self._pages)
 
-    def prepare(self, position: int, tokens: int) -> int:
+    def prepare(self, position: int, tokens: int, continues: bool = False) -> int:
         """Get ready for a step after the positions that are held, and return the page table's address."""
         if position not in self._ready or position + tokens > self._ready.stop:
             self._ready = range(0)  # in case of an interrupt

@@ -6,8 +6,11 @@ from typing import Protocol
 class LayerMemory(Protocol):
     """One sequence's KV cache or recurrent state, for one or more layers. Dropping it frees it."""
 
-    def prepare(self, position: int, tokens: int) -> int:
-        """Get ready for a step over these positions, and return the address that its operators take."""
+    def prepare(self, position: int, tokens: int, continues: bool = False) -> int:
+        """Get ready for a step over these positions, and return the address that its operators take.
+
+        With `continues`, none of the tokens gets logits, so more of the same prompt is likely to follow.
+        """
 
     def restorable(self, length: int) -> int:
         """The most positions, up to `length`, that it can go on from. The rest are evaluated again."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rowloom.runtime.native.kv_cache import KvLayout
 from rowloom.runtime.native.layer_memory import LayerMemory
 from rowloom.runtime.native.operators import Operators
+from rowloom.runtime.native.recurrent_state import RecurrentLayout
 
 # A row for each of some positions, given also whether their sequence is past the graph's turning length.
 PositionTable = Callable[[NDArray[np.float64], bool], NDArray[Any]]
@@ -109,6 +110,7 @@ class Graph:
     position_tables: dict[PositionTable, Value] = field(default_factory=dict)
     memories: dict[Hashable, Callable[[], LayerMemory]] = field(default_factory=dict)
     kv_layouts: dict[int, KvLayout] = field(default_factory=dict)  # by sliding window
+    recurrent_layout: RecurrentLayout = field(default_factory=RecurrentLayout)
     # The position tables change when a sequence grows past this length, and all of it is evaluated again.
     turning_length: int | None = None
     # A token's result has the same bits in any batch of a prompt, wherever that starts and ends.

@@ -99,6 +99,9 @@ class WeightStore:
         """The file may hold this tensor, which changes nothing."""
         self._unused.pop(name, None)
 
+    def ignore_all(self, prefix: str) -> None:
+        self._unused = {name: None for name in self._unused if not name.startswith(prefix)}
+
     def refuse_unused(self) -> None:
         for name in self._unused:
             raise self._file.error(f"tensor {name!r} has no place in this architecture; {USE_ADAPTER}")

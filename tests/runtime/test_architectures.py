@@ -35,6 +35,9 @@ PINNED = {
     "gemma3": [-0.392, 0.006, 1.113, -0.796, -0.182, 0.767, -0.689, 0.747],
     "gemma3-capped": [-0.708, 0.222, 0.788, -0.293, 0.259, 1.511, -0.326, 0.444],
     "gemma3-27b": [-0.311, -2.091, 0.114, 0.879, 1.637, 0.37, -0.721, -1.124],
+    "qwen35": [1.747, 0.427, 0.594, 0.541, -0.549, -1.188, 0.117, -0.145],
+    "qwen35moe": [0.388, 0.697, -0.545, -0.1, 0.52, -1.124, 0.439, -1.136],
+    "lfm2": [-1.084, 0.053, 0.442, -1.425, -0.526, 1.112, 1.142, 0.621],
     "phi3": [0.699, -0.591, -0.104, 0.487, -1.219, -1.727, -1.272, -0.501],
     "phi3-long": [1.084, 1.122, -0.775, 0.903, -0.475, 0.358, -1.124, 1.208],
     "phi3-short": [0.838, 1.978, 0.877, 1.994, -0.006, -0.233, -0.827, 0.926],
@@ -85,7 +88,10 @@ def assert_pinned(model, case):
         np.testing.assert_allclose(run(model)[-1, :8], PINNED[case], rtol=0, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("case", ["qwen3moe", "mistral3", "gpt-oss", "gemma4-small", "gemma4-experts"])
+@pytest.mark.parametrize(
+    "case",
+    ["qwen3moe", "mistral3", "gpt-oss", "gemma4-small", "gemma4-experts", "qwen35", "qwen35moe", "lfm2"],
+)
 def test_every_target_of_this_cpu_gives_the_pinned_logits(case, target, tmp_path):
     if not this_cpu().runs(TARGETS[target]):
         pytest.skip(f"this CPU does not run {target}")
@@ -98,7 +104,9 @@ def quantised(case):
     kinds = [gguf.GGMLQuantizationType[name] for name in ("Q8_0", "Q4_0", "BF16", "Q5_0", "F16")]
     tensors = describe(case, {"vocab_size": 320})[1]
     matrices = [
-        name for name, values in tensors.items() if values.ndim > 1 and not re.search("gate_inp|bias", name)
+        name
+        for name, values in tensors.items()
+        if values.ndim > 1 and not re.search("gate_inp|bias|conv", name)
     ]
     stored, values = {}, {}
     for index, name in enumerate(matrices):
@@ -110,7 +118,7 @@ def quantised(case):
 
 
 @pytest.mark.parametrize("repack", [True, False])
-@pytest.mark.parametrize("case", ["llama", "qwen2", "qwen3moe", "phi3", "gpt-oss", "gemma4-experts"])
+@pytest.mark.parametrize("case", ["llama", "qwen2", "qwen3moe", "phi3", "gpt-oss", "gemma4-experts", "lfm2"])
 def test_mixed_types_give_the_logits_of_their_values(case, repack, kernels, tmp_path):
     results = []
     for name, tensors in zip(("mixed", "plain"), quantised(case), strict=True):
@@ -121,7 +129,7 @@ def test_mixed_types_give_the_logits_of_their_values(case, repack, kernels, tmp_
     assert np.quantile(np.abs(results[0] - results[1]).mean(axis=1), 0.8) < 0.05
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3moe", "gemma3-capped", "gemma4-small"])
+@pytest.mark.parametrize("case", ["llama", "qwen3moe", "gemma3-capped", "gemma4-small", "qwen35"])
 def test_any_thread_count_gives_the_same_bits(case, kernels, tmp_path):
     path = write_model(tmp_path / "model.gguf", case, {"vocab_size": 320}, tensors=quantised(case)[0])
     results = []

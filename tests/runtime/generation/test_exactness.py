@@ -32,7 +32,7 @@ def kernels():
     return Kernels.load(build("native", "F32,Q4_0"))
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma3", "qwen3moe"])
+@pytest.fixture(scope="module", params=["llama", "gemma3", "qwen3moe", "qwen35"])
 def path(request, tmp_path_factory):
     return write_talking_model(tmp_path_factory.mktemp("exact") / "model.gguf", case=request.param)
 
@@ -137,9 +137,8 @@ def test_the_copy_is_the_weights_in_four_bits(path, kernels):
     with GgufFile.open(path) as file:
         copy = four_bit_copy(file, kernels, 2)
         changed = [name for name, tensor in copy.tensors.items() if tensor.type.family == "Q4_0"]
-        assert "blk.0.attn_q.weight" in changed and not any(
-            "norm" in name or "inp" in name for name in changed
-        )
+        assert any(name.startswith("blk.0.attn_q") for name in changed)
+        assert not any("norm" in name or "inp" in name for name in changed)
         for name in changed:
             exact, rough = (kernels.dequantize(each.tensors[name].matrix()) for each in (file, copy))
             assert np.linalg.norm(rough - exact) < 0.1 * np.linalg.norm(exact)

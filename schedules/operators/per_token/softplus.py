@@ -1,0 +1,24 @@
+"""log(1 + exp(x))"""
+
+from tvm import te
+
+from rowloom.schedules.operators.token_kernels import Element, elementwise
+from rowloom.schedules.tir.functions import at_least, exp, named
+from rowloom.schedules.tir.vectors import Expr
+
+TERMS = 8  # the next one is below 2e-9 of the sum
+
+
+def _twice_atanh(s: Expr) -> Expr:
+    """By its power series, for s up to 1/3."""
+    series = 2 / (2 * TERMS - 1)
+    for term in reversed(range(TERMS - 1)):
+        series = s * s * series + 2 / (2 * term + 1)
+    return s * series
+
+
+@elementwise
+def softplus(x: Element) -> Expr:
+    # log(1 + z) is 2 atanh(z / (2 + z)), which keeps the precision of a small z.
+    rest = named(exp(-te.abs(x)), lambda z: named(z / (z + 2.0), _twice_atanh))
+    return at_least(x, 0.0) + rest

@@ -1,0 +1,1 @@
+"""The kernels of recurrent layers: the gated delta rule, and the short causal convolution."""
