@@ -4,5 +4,4 @@ set -e
 model=$1
 shift
 
-kernels=$(codegen build --adapter llama.cpp -m "$model")
-LD_PRELOAD=$kernels/librowloom-llama.so llama-bench -m "$model" "$@"
+exec codegen exec -m "$model" --require -- llama-bench -m "$model" "$@"

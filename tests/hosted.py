@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 import gguf
 import numpy as np
 
+from outside import outside
 from tiny_gguf import write_gguf
 from tiny_models import describe
 from tiny_text import CHATML, vocabulary
@@ -43,6 +44,11 @@ def write_lora(path):
             tensors[f"{name}.lora_b"] = random.normal(0, 0.1, (array.shape[0], 8)).astype(np.float32)
     general = {"general.architecture": "llama", "general.type": "adapter"}
     return write_gguf(path, general | {"adapter.type": "lora", "adapter.lora.alpha": 8.0}, tensors)
+
+
+def cpu_library():
+    folder = outside("LLAMA_CPP_BIN", "llama-perplexity").parent
+    return next(path for place in (folder, folder.parent / "lib") for path in place.glob("libggml-cpu.so"))
 
 
 def run(command, **variables):

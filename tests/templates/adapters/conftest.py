@@ -10,3 +10,8 @@ def adapters(formats):
     if sys.platform != "linux":
         pytest.skip("the adapters are for Linux")
     return build("native", formats, adapters=["llama.cpp", "ik_llama.cpp"])
+
+
+@pytest.fixture
+def adapter(adapters):
+    return adapters / "librowloom-llama.so"

@@ -1,113 +1,125 @@
-"""Single operations on a weight in llama.cpp's first extra buffer type. The tests run it as a program."""
+"""A weight's products and its other readers: ggml_graphs.py LIBRARY [ADAPTER...]"""
 
 import ctypes
 import sys
-from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
+import tempfile
 
 import gguf
 import numpy as np
+from ggml_calls import F32, Q8_0, USAGE_ANY, Context, Ggml, assert_close
 
-F32, Q8_0, I32, USAGE_WEIGHTS = 0, 8, 26, 1
 MATRICES, ROWS, COLS = 3, 48, 96
 ROW = COLS // 32 * 34
+ROUNDING = 0.02  # of the activations to 8 bits
+
+random = np.random.default_rng(0)
 
 
-class InitParameters(ctypes.Structure):
-    _fields_ = [("size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool)]
+def floats(*shape):
+    return random.normal(size=shape).astype("f")
 
 
-def call(name, *arguments):
-    function = getattr(ggml, f"ggml_{name}")
-    function.restype = c_int64
-    return function(*(c_int64(a) if isinstance(a, int) else a for a in arguments))
+STORED = gguf.quants.quantize(floats(MATRICES, ROWS, COLS), Q8_0)
+EXACT = gguf.quants.dequantize(STORED, Q8_0)
+FLAT = EXACT.reshape(-1, COLS)
 
 
-def new_context(no_alloc):
-    return call("init", InitParameters(32 << 20, None, no_alloc))
+def check(name, make, expected, threads=3):
+    source = STORED.copy()
+    w = ggml.load_weight(source)
+    assert (source == STORED).all(), "private memory was released"
+    source[:] = 0
+    assert_close(context.compute(make(w), threads=threads), expected, ROUNDING, name)
 
 
-def load_weights(stored):
-    device = call("backend_reg_dev_get", call("backend_cpu_reg"), 0)
-    lister = call(
-        "backend_reg_get_proc_address", call("backend_cpu_reg"), b"ggml_backend_dev_get_extra_bufts"
-    )
-    kind = ctypes.CFUNCTYPE(ctypes.POINTER(c_int64), c_int64)(lister)(device)[0]
-    if not kind or c_char_p(call("backend_buft_name", kind)).value != b"ROWLOOM":
-        kind = call("backend_cpu_buffer_type")
-    context = new_context(no_alloc=True)
-    w = call("new_tensor_3d", context, Q8_0, COLS, ROWS, MATRICES)
-    call(
-        "backend_buffer_set_usage", call("backend_alloc_ctx_tensors_from_buft", context, kind), USAGE_WEIGHTS
-    )
-    source = stored.copy()
-    call("backend_tensor_set", w, source.ctypes.data, 0, source.size)
-    assert (source == stored).all(), "private memory was released"
-    return w
+def rows(w, first, count, column=0, cols=COLS):
+    return context.view_2d(w, cols, count, ROW, first * ROW + column // 32 * 34)
 
 
-def check_operations():
-    random, context = np.random.default_rng(0), new_context(no_alloc=False)
-    stored = gguf.quants.quantize(random.normal(size=(MATRICES, ROWS, COLS)).astype("f"), Q8_0)
-    exact = gguf.quants.dequantize(stored, Q8_0)
+def times(w, x):
+    return context.mul_mat(w, context.put(x))
 
-    def op(name, *arguments):
-        return call(name, context, *arguments)
 
-    def put(array):
-        shape = (*array.shape[::-1], 1, 1, 1)[:4]
-        tensor = op("new_tensor_4d", F32 if array.dtype == "f" else I32, *shape)
-        ctypes.memmove(call("get_data", tensor), array.tobytes(), array.nbytes)
-        return tensor
+def check_shapes(tokens):
+    x = floats(2, 2 * MATRICES, tokens, COLS)
+    one, narrow = x[0, 0], x[0, 0, :, :64].copy()
+    broadcast = x @ EXACT.repeat(2, 0).swapaxes(1, 2)
+    permuted = context.permute(context.put(x.swapaxes(1, 2).copy()), 0, 2, 1, 3)
+    check("broadcast", lambda w: times(w, x), broadcast)
+    check("permuted", lambda w: context.mul_mat(w, permuted), broadcast)
+    check("batches", lambda w: times(rows(w, 0, ROWS), x), x @ EXACT[0].T)
+    check("whole groups", lambda w: times(rows(w, 16, 64), one), one @ FLAT[16:80].T)
+    check("cut groups", lambda w: times(rows(w, 3, 21), one), one @ FLAT[3:24].T)
+    check("columns", lambda w: times(rows(w, 0, ROWS, 32, 64), narrow), narrow @ EXACT[0, :, 32:].T)
 
-    def check(name, make, expected, threads=3):
-        result, graph = make(load_weights(stored)), op("new_graph")
-        call("build_forward_expand", graph, result)
-        op("graph_compute_with_ctx", graph, threads)
-        found = np.frombuffer(ctypes.string_at(call("get_data", result), 4 * expected.size), "f")
-        assert np.abs(found - expected.ravel()).max() < 0.02 * np.abs(expected).max(), name
 
-    def rows(w, first, count, column=0, cols=COLS):
-        return op("view_2d", w, cols, count, ROW, first * ROW + column // 32 * 34)
+def check_experts(tokens, slots):
+    ids = np.array([random.permutation(MATRICES)[:2] for _ in range(tokens)], "i")
+    x = floats(tokens, slots, COLS)
+    expected = (EXACT[ids] @ x[..., None])[..., 0]
+    check("experts", lambda w: context.mul_mat_id(w, context.put(x), context.put(ids)), expected)
 
-    flat = exact.reshape(-1, COLS)
-    for tokens in (1, 5):
-        x = random.normal(size=(2, 2 * MATRICES, tokens, COLS)).astype("f")
-        one, swapped, narrow = x[0, 0], x.swapaxes(1, 2).copy(), x[0, 0, :, :64].copy()
-        broadcast = x @ exact.repeat(2, 0).swapaxes(1, 2)
-        check("broadcast", lambda w, x=x: op("mul_mat", w, put(x)), broadcast)
-        check("permuted", lambda w, x=swapped: op("mul_mat", w, op("permute", put(x), 0, 2, 1, 3)), broadcast)
-        check("batches", lambda w, x=x: op("mul_mat", rows(w, 0, ROWS), put(x)), x @ exact[0].T)
-        check("whole groups", lambda w, x=one: op("mul_mat", rows(w, 16, 64), put(x)), one @ flat[16:80].T)
-        check("cut groups", lambda w, x=one: op("mul_mat", rows(w, 3, 21), put(x)), one @ flat[3:24].T)
-        columns = narrow @ exact[0, :, 32:].T
-        check("columns", lambda w, x=narrow: op("mul_mat", rows(w, 0, ROWS, 32, 64), put(x)), columns)
-        ids = np.array([random.permutation(MATRICES)[:2] for _ in range(tokens)], "i")
-        for slots in (1, 2):
-            routed = random.normal(size=(tokens, slots, COLS)).astype("f")
-            expected = (exact[ids] @ routed[..., None])[..., 0]
-            check("experts", lambda w, x=routed, ids=ids: op("mul_mat_id", w, put(x), put(ids)), expected)
-    many = random.normal(size=(MATRICES, 200, COLS)).astype("f")
-    check("split tokens", lambda w: op("mul_mat", w, put(many)), many @ exact.swapaxes(1, 2), threads=4)
+
+def check_other_readers():
     ids = np.array([100, 3], "i")
-    check("rows", lambda w: op("get_rows", rows(w, 0, len(flat)), put(ids)), flat[ids])
-    check("cast", lambda w: op("cast", w, F32), exact)
+    check("rows", lambda w: context.get_rows(rows(w, 0, len(FLAT)), context.put(ids)), FLAT[ids])
+    check("cast", lambda w: context.cast(w, F32), EXACT)
 
-    w, copy = load_weights(stored), np.zeros_like(stored)
-    call("backend_tensor_get", w, copy.ctypes.data, 0, copy.size)
-    assert (copy == stored).all()
 
-    def rewritten(w):
-        call("backend_tensor_set", w, bytes(ROW), ROW, ROW)
-        return op("mul_mat", rows(w, 0, ROWS), put(one))
+def check_life_of_a_weight(w):
+    """It is multiplied, read back, changed and multiplied again."""
+    x, copy = floats(2, COLS), np.zeros_like(STORED)
+    assert_close(context.compute(times(rows(w, 0, ROWS), x)), x @ EXACT[0].T, ROUNDING)
+    ggml.call("backend_tensor_get", w, copy.ctypes.data, 0, copy.size)
+    assert (copy == STORED).all()
+    ggml.call("backend_tensor_set", w, bytes(ROW), ROW, ROW)
+    ggml.call("backend_tensor_memset", w, 0, 5 * ROW, ROW)
+    kept = ~np.isin(np.arange(ROWS), [1, 5])
+    assert_close(context.compute(times(rows(w, 0, ROWS), x)), x @ EXACT[0].T * kept, ROUNDING)
 
-    check("rewritten", rewritten, one @ exact[0].T * (np.arange(ROWS) != 1))
+
+def check_ways_to_load():
+    check_life_of_a_weight(ggml.load_weight(STORED))
+
+    w = ggml.new_weight(EXACT.shape)
+    for start in range(0, STORED.size, 1000):
+        ggml.call("backend_tensor_set", w, STORED.ctypes.data + start, start, min(1000, STORED.size - start))
+    check_life_of_a_weight(w)
+
+    with tempfile.NamedTemporaryFile() as file:
+        STORED.tofile(file.name)
+        mapped = np.memmap(file.name, "u1", "r", shape=STORED.shape)
+        used, unused = ggml.load_weight(mapped), ggml.load_weight(mapped)
+        del mapped  # a host unmaps what it has loaded
+        check_life_of_a_weight(used)
+        assert_close(context.compute(context.cast(unused, F32)), EXACT, 1e-6)
+
+        staging = np.memmap(file.name, "u1", "r+", shape=STORED.shape)
+        w = ggml.load_weight(staging)
+        staging[:] = 0
+        check_life_of_a_weight(w)
+
+
+def check_as_in_an_rpc_server():
+    """It has plain buffers, and is not told what they are for."""
+    w = ggml.load_weight(STORED, kind=ggml.call("backend_cpu_buffer_type"), usage=USAGE_ANY)
+    x = floats(MATRICES, 2, COLS)
+    product = times(w, x)
+    assert_close(context.compute(product), x @ EXACT.swapaxes(1, 2), ROUNDING)
+    print("plain buffer taken:", ggml.was_taken(product))
 
 
 if __name__ == "__main__":
-    ggml = ctypes.CDLL(sys.argv[1])
-    call("cpu_init")
-    if sys.argv[3:]:  # pose as another version
-        ctypes.c_int32.from_address(call("backend_cpu_reg")).value = int(sys.argv[3])
-    if sys.argv[2:]:
-        ctypes.CDLL(sys.argv[2]).ggml_backend_init()
-    check_operations()
+    ggml = Ggml(sys.argv[1])
+    for adapter in sys.argv[2:]:
+        ctypes.CDLL(adapter).ggml_backend_init()
+    context = Context(ggml)
+    for tokens in (1, 5):
+        check_shapes(tokens)
+        check_experts(tokens, slots=1)
+        check_experts(tokens, slots=2)
+    many = floats(MATRICES, 200, COLS)
+    check("split tokens", lambda w: times(w, many), many @ EXACT.swapaxes(1, 2), threads=4)
+    check_other_readers()
+    check_ways_to_load()
+    check_as_in_an_rpc_server()

@@ -1,10 +1,12 @@
 """The ik_llama.cpp adapter, inside the programs of $IK_LLAMA_BIN."""
 
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
-from hosted import CLOSE, divergence, write_quantised_model
+from hosted import CLOSE, divergence, run, write_quantised_model
 from outside import outside
 
 DENSE = 13  # products of two layers with fused gates, and of the output
@@ -40,3 +42,23 @@ def test_mainline_keeps_everything(adapters, tmp_path):
     found, line = divergence(program, model, adapters / "librowloom-ik.so", tmp_path)
     assert line == "rowloom: took nothing, as the host is no known version of ik_llama.cpp"
     assert found < 1e-5
+
+
+def test_a_host_with_other_arguments_keeps_everything(adapters, tmp_path):
+    program = outside("IK_LLAMA_BIN", "llama-perplexity")
+    changer = tmp_path / "changer.so"
+    run(["cc", "-shared", "-fPIC", Path(__file__).with_name("ik_other_arguments.c"), "-o", changer])
+    model = write_quantised_model(tmp_path / "model.gguf")
+    found, line = divergence(program, model, f"{changer}:{adapters}/librowloom-ik.so", tmp_path)
+    assert line.endswith(
+        "nothing, as this ik_llama.cpp cannot be served: iqk_mul_mat_4d is not called as expected"
+    )
+    assert found < 1e-5
+
+
+def test_beside_another_build_and_the_other_adapter(adapters, adapter, tmp_path):
+    program = outside("IK_LLAMA_BIN", "llama-perplexity")
+    first = adapters / "librowloom-ik.so"
+    preloaded = f"{adapter}:{first}:{shutil.copy(first, tmp_path / 'second.so')}"
+    found, line = divergence(program, write_quantised_model(tmp_path / "model.gguf"), preloaded, tmp_path)
+    assert "kernels took" in line and found < CLOSE

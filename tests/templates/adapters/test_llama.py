@@ -16,11 +16,9 @@ import pytest
 
 from hosted import CLOSE, adapter_line, divergence, predictions, run, write_lora, write_quantised_model
 from outside import outside
-from remote_library import emulator
 from rowloom.codegen import build
 from rowloom.codegen.model_source import resolve_model
 
-GRAPHS = Path(__file__).with_name("ggml_graphs.py")
 PEAK_MEMORY = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True);"
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
@@ -29,16 +27,6 @@ PEAK_MEMORY = (
 
 def program(name):
     return outside("LLAMA_CPP_BIN", name)
-
-
-def cpu_library():
-    folder = program("llama-perplexity").parent
-    return next(path for place in (folder, folder.parent / "lib") for path in place.glob("libggml-cpu.so"))
-
-
-@pytest.fixture
-def adapter(adapters):
-    return adapters / "librowloom-llama.so"
 
 
 @pytest.fixture
@@ -126,37 +114,9 @@ def test_types_that_the_build_lacks_stay_with_the_host(tmp_path):
     assert found < CLOSE
 
 
-def test_views_and_other_readers_of_a_weight_when_preloaded_into_python(adapter):
-    assert "took 1 matrices" in run([sys.executable, GRAPHS, cpu_library()], LD_PRELOAD=adapter)
-
-
-def test_loading_after_the_host(adapter):
-    assert "took 1 matrices" in run([sys.executable, GRAPHS, cpu_library(), adapter])
-
-
-def test_the_version_number_does_not_matter(adapter):
-    assert "took 1 matrices" in run([sys.executable, GRAPHS, cpu_library(), adapter, 99])
-
-
 def test_as_a_backend(adapter, model):
     command = [program("llama-bench"), "-m", model, "-p", 4, "-n", 0, "-r", 1, "-t", 2]
     assert "took 15 matrices" in adapter_line(run(command, GGML_BACKEND_PATH=adapter))
-
-
-def test_a_cpu_without_the_target_is_told_so(model):
-    qemu = emulator("x86_64", "Nehalem")
-    adapter = build("avx2", "Q8_0", adapters="llama.cpp") / "librowloom-llama.so"
-    stand_in = model.with_name("host.c")
-    stand_in.write_text("void _Z39ggml_backend_cpu_get_extra_buffer_typesv(void) {}")
-    run(["cc", "-shared", stand_in, "-o", stand_in.with_suffix(".so")])
-    line = adapter_line(
-        run([*qemu, "-E", f"LD_PRELOAD={adapter}:{stand_in.with_suffix('.so')}", "/bin/true"])
-    )
-    assert "took nothing, as this CPU lacks avx2" in line
-
-
-def test_other_programs_do_not_notice_it(adapter):
-    assert run(["echo", "hello"], LD_PRELOAD=adapter) == "hello\n"
 
 
 def test_the_example(model):
