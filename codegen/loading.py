@@ -85,12 +85,6 @@ def _open_runnable(spec: str | os.PathLike[str] | None, context: int | None) -> 
     file = GgufFile.open(resolve_model(spec))
     architecture_of(file)
     Hyperparameters(file, context)
-    for tensor in file.tensors.values():
-        if tensor.type.name not in FORMATS:
-            raise file.error(
-                f"tensor {tensor.name!r} is {tensor.type.name}, which has no kernels; "
-                "`codegen info` lists the formats"
-            )
     return file
 
 
@@ -113,4 +107,6 @@ def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | 
 
 
 def formats_in(file: GgufFile) -> list[str]:
-    return sorted({tensor.type.name for tensor in file.tensors.values()})
+    """Those that there can be kernels for. A tensor of another type is refused only by what must read it."""
+    kinds = {tensor.type for tensor in file.tensors.values()}
+    return sorted(kind.name for kind in kinds if kind.name in FORMATS or kind.definition) or ["F32"]

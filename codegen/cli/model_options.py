@@ -39,6 +39,7 @@ class ModelOptions:
         Option("--kernels", metavar="DIR", help="Use this folder from `codegen build`, and compile nothing."),
     ] = None
     no_repack: options.NoRepackOption = False
+    define: options.DefineOption = None
     gpu_layers: Annotated[str, Option("--n-gpu-layers", "--gpu-layers", "-ngl", hidden=True)] = "0"
 
     def __post_init__(self) -> None:

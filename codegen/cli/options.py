@@ -1,10 +1,33 @@
 """Options that several commands share. They mean what they mean in llama.cpp."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from rowloom.codegen.system.paths import user_path
+
+
+def _define(context: Context, paths: list[Path] | None) -> list[Path] | None:
+    """The formats are there for as long as the command runs."""
+    if paths:
+        from rowloom.codegen.library.user_formats import define_files, forget_format
+
+        for name in define_files(map(user_path, paths)):
+            context.call_on_close(partial(forget_format, name))
+    return paths
+
+
+DefineOption = Annotated[
+    list[Path] | None,
+    Option(
+        "--define",
+        metavar="FILE.py",
+        callback=_define,
+        help="Run this Python file, and add the formats at its top level. May be repeated.",
+    ),
+]
 ModelOption = Annotated[
     str | None,
     Option(

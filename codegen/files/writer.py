@@ -17,6 +17,7 @@ from rowloom.codegen.system.atomic import whole_file
 from rowloom.codegen.system.progress import bar
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import DEFAULT_ALIGNMENT
+from rowloom.runtime.gguf.tensor_types import DEFINITION_KEYS, definition_metadata
 from rowloom.runtime.native.cores import thread_count
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ def write_gguf(
         return size + -size % alignment
 
     *offsets, data_size = accumulate((padded(tensor.size) for tensor in tensors), initial=0)
-    header = _header(metadata, tensors, offsets)
+    header = _header(_with_definitions(metadata, tensors), tensors, offsets)
     data_start = padded(len(header))
 
     def write_chunk(chunk: tuple[TensorStream, int, range]) -> None:
@@ -57,6 +58,14 @@ def write_gguf(
             ((t, offset, rows) for t, offset in placed for rows in t.chunks()),
             thread_count(threads),
         )
+
+
+def _with_definitions(metadata: Metadata, tensors: Sequence[TensorStream]) -> Metadata:
+    """With the keys of just those users' formats that the tensors have."""
+    kept = {key: value for key, value in metadata.items() if not key.startswith(DEFINITION_KEYS)}
+    for tensor in tensors:
+        kept.update(definition_metadata(tensor.type))
+    return kept
 
 
 def _header(metadata: Metadata, tensors: Sequence[TensorStream], offsets: Sequence[int]) -> bytes:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from rowloom.codegen.library.adapters import TRIAL_FORMAT, Adapter, find_adapters
 from rowloom.codegen.library.contents import Contents
+from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.export import MANIFEST, export_build
-from rowloom.codegen.library.layouts import find_formats, with_layouts
+from rowloom.codegen.library.layouts import FormatChoice, find_formats, with_layouts
 from rowloom.codegen.library.machine import Platform, find_platform, find_targets
 from rowloom.codegen.library.records.store import Tuning, records_for, settings_from
 from rowloom.codegen.library.toolchain import (
@@ -20,13 +21,13 @@ from rowloom.codegen.library.toolchain import (
     toolchain_versions,
 )
 from rowloom.codegen.library.units import compile_units
+from rowloom.codegen.library.user_formats import user_formats
 from rowloom.codegen.system import cache
 from rowloom.codegen.system.home import cache_dir
 from rowloom.codegen.system.progress import bar
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 from rowloom.runtime.native.abi import ABI_VERSION
-from rowloom.runtime.native.loader import checksum
+from rowloom.runtime.native.loader import checksum, host_platform_name
 from rowloom.runtime.native.version import generator_version
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.settings import TileSettings
@@ -46,7 +47,7 @@ class Extras:
 
 def build(
     target: str | Sequence[str] = "native",
-    formats: str | Iterable[str] | None = None,
+    formats: FormatChoice = None,
     out: str | os.PathLike[str] | None = None,
     *,
     platform: str | None = None,
@@ -60,7 +61,7 @@ def build(
 
     `target` names one or more targets of one architecture, and `formats` is all by default. The folder also
     gets a library for each host in `adapters`, librowloom.a with `static`, and each kernel's TIR, LLVM IR and
-    assembly with `emit`.
+    assembly with `emit`. A `Format` of your own may stand among the names in `formats`.
 
     `tuning` is True for this machine's records, a file of another's, or False for the same bytes on any
     machine. Of records for several thread counts, those nearest to `threads` are used.
@@ -82,10 +83,11 @@ def build(
         names = find_formats([*names, TRIAL_FORMAT])
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)  # a bad path is refused before the wait
+    own = user_formats(names)
+    for format in own:  # a library that was loaded since may have brought another of its name
+        format.install()
     chosen = {item: settings_from(cpu, records, item, with_layouts(item, names), threads) for item in targets}
-    key = cache.digest(
-        generator_version(), toolchain_versions(), TYPES_BY_NAME, chosen, system, names, extras
-    )
+    key = cache.digest(generator_version(), toolchain_versions(), own, chosen, system, names, extras)
     folder = cache_dir() / "builds" / key
     with cache.in_use():
         if cold := not cache.use(folder):
@@ -123,6 +125,22 @@ def _build_into(
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     require_unchanged_source()
+    if own := [format.type.name for format in user_formats(formats)]:
+        _check_user_formats(folder, list(settings), platform, own)
+
+
+def _check_user_formats(folder: Path, targets: list[Target], platform: Platform, names: list[str]) -> None:
+    """On each of the targets that runs here. If none does, this machine's own stands in for them."""
+    from rowloom.codegen.library.checking import check_library
+
+    here = [item.name for item in targets if this_cpu().runs(item) and platform.name == host_platform_name()]
+    if here:  # a library runs the best of its targets
+        with bar(f"Checking {', '.join(names)}"):
+            faults = [finding for finding in check_library(folder, names) if finding.fault]
+        for finding in faults:
+            raise RowloomError(f"format {finding.format}: on {here[0]}, {finding.fault}; nothing was built")
+    for other in here[1:] if here else ["native"]:
+        build(other, names)
 
 
 def _link_all(contents: Sequence[Contents], kernels: list[Path], extras: Extras, work: Path) -> list[Path]:
@@ -154,6 +172,7 @@ def _manifest(contents: Sequence[Contents], platform: Platform, formats: list[st
         "library": f"librowloom{platform.suffix}",
         "platform": platform.name,
         "formats": formats,
+        "user_types": [asdict(format.type) for format in user_formats(formats)],
         "executor": contents[0].executor(),
         "targets": {
             part.target.name: {

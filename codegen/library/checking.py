@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from rowloom.codegen.library.user_formats import UserFormat, user_formats
 from rowloom.codegen.system.child import Child, serve
 from rowloom.runtime.gguf.tensor import Tensor
 from rowloom.runtime.gguf.tensor_types import (
@@ -47,7 +48,7 @@ def check_library(folder: Path, formats: Iterable[str]) -> Iterator[Finding]:
     try:
         for name in formats:
             try:
-                yield Finding(name, *child.ask(folder, name))
+                yield Finding(name, *child.ask(folder, name, user_formats([name])))
             except ChildProcessError:
                 yield Finding(name, (), "its kernels or its definition crashed")
                 with closing(child):
@@ -120,7 +121,9 @@ def _difference(subject: str, found: Floats, expected: Floats, allowed: Floats) 
 _loaded = cache(Kernels.load)
 
 
-def _check(folder: Path, name: str) -> tuple[tuple[str, ...], str | None]:
+def _check(folder: Path, name: str, own: Iterable[UserFormat]) -> tuple[tuple[str, ...], str | None]:
+    for format in own:
+        format.install()
     kernels = _loaded(folder)
     layouts = tuple(layout.name for layout in _other_layouts(kernels, tensor_type(name)))
     return layouts, first_fault(kernels, FORMATS[name])

@@ -3,18 +3,28 @@
 from collections.abc import Iterable
 from itertools import permutations
 
+from rowloom.codegen.library.user_formats import define
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, TensorType, memory_type, tensor_type
-from rowloom.schedules.formats import FORMATS
+from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.formats.memory_layout import has_memory_layout
 from rowloom.schedules.targets import Target
 
+FormatChoice = str | Format | Iterable[str | Format] | None  # a string may name several, with commas
 
-def find_formats(names: str | Iterable[str] | None) -> list[str]:
-    """The named formats, with their interleaved twins. None is all that files can hold."""
-    if names is None:
+
+def find_formats(formats: FormatChoice) -> list[str]:
+    """The names of these formats of files, with their interleaved twins. None is all.
+
+    A `Format` from outside the package is defined for this process on the way.
+    """
+    if formats is None:
         return list(FORMATS)
-    kinds = [tensor_type(name.strip()) for name in (names.split(",") if isinstance(names, str) else names)]
+    if isinstance(formats, str | Format):
+        formats = formats.split(",") if isinstance(formats, str) else [formats]
+    given = list(formats)
+    define(item for item in given if isinstance(item, Format))
+    kinds = [tensor_type(item.name if isinstance(item, Format) else item.strip()) for item in given]
     wanted = {kind.name if kind.name in FORMATS else kind.family for kind in kinds}
     if unsupported := wanted - FORMATS.keys():
         raise RowloomError(f"there are no kernels for {min(unsupported)}; `codegen info` lists the formats")

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 from rowloom.codegen.library.imports import code_digest, imported_code
 from rowloom.codegen.library.machine import Platform
 from rowloom.codegen.library.toolchain import require_compiler, require_unchanged_source, toolchain_versions
+from rowloom.codegen.library.user_formats import UserFormat, user_formats
 from rowloom.codegen.system import cache
 from rowloom.codegen.system.child import Child
 from rowloom.codegen.system.home import cache_dir
@@ -35,6 +36,10 @@ class Unit:
     platform: Platform
     function: str  # within rowloom.schedules, as "module:name"
     arguments: tuple[Any, ...] = ()
+    user_formats: tuple[UserFormat, ...] = field(init=False)  # among the arguments, which a worker must learn
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "user_formats", user_formats(self.arguments))
 
     def symbol(self, kernel: str) -> str:
         """Spells out what the kernel is for, so that a profile reads by itself."""

@@ -18,6 +18,8 @@ from rowloom.schedules.tir.lowering import Kernel, Stage, compile_kernels, lower
 
 
 def generate(unit: Unit) -> list[Kernel]:
+    for format in unit.user_formats:
+        format.install()
     arguments = [FORMATS[argument] if isinstance(argument, str) else argument for argument in unit.arguments]
     made = pkgutil.resolve_name(f"rowloom.schedules.{unit.function}")(TARGETS[unit.target], *arguments)
     return [made] if isinstance(made, Kernel) else list(made)

@@ -11,7 +11,7 @@ import numpy as np
 
 from rowloom.runtime.gguf.header import DAMAGED
 from rowloom.runtime.nn.attention import attend
-from rowloom.runtime.nn.functional import geglu, soft_cap, take
+from rowloom.runtime.nn.functional import geglu, soft_cap
 from rowloom.runtime.nn.graph import Value
 from rowloom.runtime.nn.hyperparameters import MAX_WIDTH, Heads
 from rowloom.runtime.nn.layer import Layer
@@ -97,7 +97,5 @@ def _attention(layer: Layer, x: Value, heads: Heads, rope: Rope, window: int, so
 def _experts(layer: Layer, x: Value) -> Value:
     router_scale = layer.array("ffn_gate_inp", x.width, suffix="scale") * np.float32(x.width**-0.5)
     ids, shares = layer.route(layer.normalize(x, layer.graph.constant(router_scale)))
-    if layer.has("ffn_down_exps", "scale"):
-        shares = shares * take(layer.vector("ffn_down_exps", layer.expert_count, "scale"), ids)
     rows = layer.sizes.count("expert_feed_forward_length", MAX_WIDTH, layer=layer.index)
     return layer.experts(layer.norm("pre_ffw_norm_2", x), ids, shares, rows, geglu)

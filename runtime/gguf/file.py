@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.header import DAMAGED, MAX_TENSORS, TensorEntry, parse_header
 from rowloom.runtime.gguf.tensor import Tensor
-from rowloom.runtime.gguf.tensor_types import TYPES_BY_ID, TensorType
+from rowloom.runtime.gguf.tensor_types import DEFINITION_KEYS, TYPES_BY_ID, TensorType, unknown_type
 from rowloom.runtime.memory import HUGE_PAGE
 
 DEFAULT_ALIGNMENT = 32
@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """A tensor whose bytes lie within its file and match its type and shape."""
+    """A tensor whose bytes lie within its file and match its type and shape.
+
+    One of an unknown type has all the bytes up to the next tensor.
+    """
 
     name: str
     type: TensorType
@@ -151,26 +154,45 @@ class GgufFile:
 
         shard = cls([path], header.metadata, header.metadata_types)
         data_start = header.size + -header.size % shard.alignment
+        offsets = sorted({len(mapping) - data_start, *(entry.offset for entry in header.tensors)})
+        gaps = {offset: following - offset for offset, following in itertools.pairwise(offsets)}
         for entry in header.tensors:
-            shard._add(shard._locate(entry, mapping, data_start))
+            shard._add(shard._locate(entry, mapping, data_start, gaps.get(entry.offset, 1)))
         by_offset = sorted(shard.tensors.values(), key=lambda tensor: tensor.offset)
         for first, second in itertools.pairwise(by_offset):
             if first.offset + first.data.size > second.offset:
                 raise shard.error(f"tensors {first.name!r} and {second.name!r} overlap; {DAMAGED}")
         return shard
 
-    def _locate(self, entry: TensorEntry, mapping: mmap.mmap, data_start: int) -> StoredTensor:
-        subject, shape = f"tensor {entry.name!r}", entry.shape
-        kind = TYPES_BY_ID.get(entry.type_id)
-        if kind is None:
-            raise self.error(f"{subject} has the unknown type {entry.type_id}; use another quantisation")
+    def _type_of(self, type_id: int) -> TensorType:
+        """A file in a user's format opens only under the definition that wrote it."""
+        kind, prefix = TYPES_BY_ID.get(type_id) or unknown_type(type_id), f"{DEFINITION_KEYS}{type_id}"
+        if needed := self.text(f"{prefix}.definition", ""):
+            name = self.text(f"{prefix}.name")[:32]
+            subject = f"the format {name!r} (type id {type_id}, definition {needed[:16]})"
+            if not kind.known:
+                raise self.error(
+                    f"it needs {subject}; name the file that defines it with --define, "
+                    "or first load kernels that were built with it"
+                )
+            if kind.definition != needed:
+                raise self.error(
+                    f"it needs {subject}, but {kind.name} has another definition here ({kind.definition}); "
+                    "use the one that wrote the file, or quantise the model again"
+                )
+        return kind
+
+    def _locate(self, entry: TensorEntry, mapping: mmap.mmap, data_start: int, gap: int) -> StoredTensor:
+        """`gap` is the bytes from the tensor's start to the next one's."""
+        subject, shape, kind = f"tensor {entry.name!r}", entry.shape, self._type_of(entry.type_id)
         if not shape or 0 in shape:
             raise self.error(f"{subject} has a zero dimension in its shape {list(shape)}; {DAMAGED}")
         if not kind.holds(math.prod(shape[1:2]), shape[0]):
             raise self.error(f"{subject} has the shape {list(shape)}, unfit for {kind.name}; {DAMAGED}")
         if entry.offset % self.alignment:
             raise self.error(f"{subject} is not aligned to {self.alignment} bytes; {DAMAGED}")
-        start, size = data_start + entry.offset, math.prod(shape[1:]) * kind.row_bytes(shape[0])
+        start = data_start + entry.offset
+        size = math.prod(shape[1:]) * kind.row_bytes(shape[0]) if kind.known else gap
         if start + size > len(mapping):
             raise self.error(f"{subject} ends at byte {start + size}, past the end of the file; {DAMAGED}")
         data = np.frombuffer(mapping, np.uint8, size, start)

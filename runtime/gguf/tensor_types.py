@@ -5,6 +5,8 @@ from functools import cache
 
 from rowloom.runtime.errors import RowloomError
 
+DEFINITION_KEYS = "rowloom.format."
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -19,13 +21,22 @@ class TensorType:
     interleave: int = 1  # rows stored together
     base: str | None = None  # the type that repacks to this one and back without loss
     mainline: bool = False  # mainline llama.cpp knows it by this id and size
+    definition: str | None = None  # of a user's format: the fingerprint of what its bytes mean
 
     @property
     def family(self) -> str:
         """Types of one family repack to one another without loss."""
         return self.base or self.name
 
+    @property
+    def known(self) -> bool:
+        return self.block_bytes > 0
+
     def row_bytes(self, cols: int) -> int:
+        if not self.known:
+            raise RowloomError(
+                f"rowloom cannot read or copy a tensor of {self.name}; use another quantisation"
+            )
         return self.header_bytes + cols // self.block_columns * self.block_bytes
 
     def holds(self, rows: int, cols: int) -> bool:
@@ -123,6 +134,31 @@ STORED_TYPES = (
 TYPES_BY_NAME = {kind.name: kind for kind in STORED_TYPES}
 TYPES_BY_ID = {kind.id: kind for kind in STORED_TYPES}
 INTERLEAVED_FORM = {kind.base: kind for kind in STORED_TYPES if kind.base}
+
+
+def unknown_type(id: int) -> TensorType:
+    """Of a tensor that can be listed and passed over, but whose size in bytes nothing here knows."""
+    return TensorType(f"unknown type {id}", id, None, block_columns=1, block_bytes=0)
+
+
+def add_type(kind: TensorType) -> None:
+    """Learn a user's format. It takes the place of any earlier one with its name or its id."""
+    for earlier in {TYPES_BY_NAME.get(kind.name, kind), TYPES_BY_ID.get(kind.id, kind)} - {kind}:
+        remove_type(earlier)
+    TYPES_BY_NAME[kind.name] = TYPES_BY_ID[kind.id] = kind
+
+
+def remove_type(kind: TensorType) -> None:
+    assert kind.definition, "the package's own types stay"
+    if TYPES_BY_ID.get(kind.id) == kind:
+        del TYPES_BY_NAME[kind.name], TYPES_BY_ID[kind.id]
+
+
+def definition_metadata(kind: TensorType) -> dict[str, str]:
+    """The keys by which a file says which definition of a user's format it needs."""
+    prefix = f"{DEFINITION_KEYS}{kind.id}"
+    return {f"{prefix}.name": kind.name, f"{prefix}.definition": kind.definition} if kind.definition else {}
+
 
 # What the id of a layout in memory adds to that of its base type, by its rows.
 MEMORY_ID_OFFSETS = {16: 1000, 8: 2000}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor import Tensor
-from rowloom.runtime.gguf.tensor_types import TensorType, tensor_type
+from rowloom.runtime.gguf.tensor_types import TensorType, add_type, tensor_type
 from rowloom.runtime.memory import HUGE_PAGE, reserve
 from rowloom.runtime.native import abi
 from rowloom.runtime.native.cores import thread_count
@@ -37,6 +37,8 @@ class Kernels:
     def __init__(self, library: ctypes.CDLL, manifest: dict[str, Any]) -> None:
         self.library, self.manifest = library, manifest
         self.target: str = library.rowloom_target().decode()
+        for kind in manifest["user_types"]:
+            add_type(TensorType(**kind))
         layouts = map(tensor_type, manifest["targets"][self.target]["matmul"])
         self._types = {kind.id: kind for kind in layouts}
         self._local = threading.local()
@@ -53,7 +55,9 @@ class Kernels:
         return cls(library, manifest)
 
     def supports(self, format: str | TensorType) -> bool:
-        return tensor_type(format).id in self._types
+        """A user's format must also have the definition that the library was built from."""
+        kind = tensor_type(format)
+        return self._types.get(kind.id) == kind
 
     def fastest_layout(self, w: Tensor) -> TensorType:
         """The type of the same size that `w` runs fastest in."""

@@ -57,22 +57,34 @@ class Layer(Scope):
 
     def route(self, x: Value) -> tuple[Value, Value]:
         """The ids of each token's best experts, and their shares: the softmax of those experts' scores."""
-        scores = self.linear("ffn_gate_inp", x, self.expert_count)
+        scores = self.linear("ffn_gate_inp", x, self.expert_count, scaled=False)
         ids = apply("top_k", scores, width=self.sizes.count("expert_used_count", self.expert_count))
         return ids, apply("softmax", take(scores, ids))
 
     def experts(self, x: Value, ids: Value, shares: Value, rows: int, gate: Gate = swiglu) -> Value:
         """The weighted sum of some experts' feed-forward networks, whose hidden width is `rows`."""
         if self.has("ffn_gate_up_exps"):
-            gates, ups = self._expert_linears("ffn_gate_up_exps", x, ids, [rows, rows], x.width)
+            gates, ups = self._scaled_expert_linears("ffn_gate_up_exps", x, ids, [rows, rows])
         else:
-            (gates,) = self._expert_linears("ffn_gate_exps", x, ids, [rows], x.width)
-            (ups,) = self._expert_linears("ffn_up_exps", x, ids, [rows], x.width)
-        (results,) = self._expert_linears("ffn_down_exps", gate(gates, ups), ids, [x.width], rows)
+            (gates,) = self._scaled_expert_linears("ffn_gate_exps", x, ids, [rows])
+            (ups,) = self._scaled_expert_linears("ffn_up_exps", x, ids, [rows])
+        (results,), scales = self._expert_linears("ffn_down_exps", gate(gates, ups), ids, [x.width], rows)
+        shares = shares * scales if scales else shares
         zeros = self.graph.constant(np.zeros(x.width, np.float32))
         return apply("weighted_sum", zeros, results, shares)
 
-    def _expert_linears(self, name: str, x: Value, ids: Value, rows: list[int], cols: int) -> list[Value]:
+    def _scaled_expert_linears(self, name: str, x: Value, ids: Value, rows: list[int]) -> list[Value]:
+        products, scales = self._expert_linears(name, x, ids, rows, x.width)
+        if not scales:
+            return products
+        return [
+            (y.grouped(width) * scales.grouped(1)).flat() for y, width in zip(products, rows, strict=True)
+        ]
+
+    def _expert_linears(
+        self, name: str, x: Value, ids: Value, rows: list[int], cols: int
+    ) -> tuple[list[Value], Value | None]:
+        """The products, and the chosen experts' tensor scales that they still lack."""
         experts = self.expert_count
         self.graph.batch_invariant = False  # an expert's kernel depends on how many tokens chose it
         matrices = self.weights.experts(f"{self.prefix}{name}.weight", experts, rows, cols)
@@ -80,7 +92,9 @@ class Layer(Scope):
         bias = None
         if len(rows) == 1 and self.has(name, "bias"):
             bias = self.array(name, rows[0], experts, suffix="bias")
+        scales = self.tensor_scales(name, experts, bias)
         settings = {"experts": experts, "count": 1, "bias": [bias], "expert_stride": [stride]}
-        return [
+        products = [
             self.graph.call("project", ids.width * w.rows, x=x, ids=ids, w=[w], **settings) for w in matrices
         ]
+        return products, None if scales is None else take(self.graph.constant(scales), ids)

@@ -38,18 +38,37 @@ class Scope:
     def normalize(self, x: Value, weight: Value) -> Value:
         return apply("rms_norm", x, weight, self.sizes.epsilon)
 
-    def linear(self, name: str, x: Value, rows: int) -> Value:
-        """A matrix times `x`, plus its bias if the file has one."""
-        return self.linears(name, x, [rows])[0]
+    def linear(self, name: str, x: Value, rows: int, scaled: bool = True) -> Value:
+        """A matrix times `x`, with the bias that the file may have, and its tensor scale if `scaled`."""
+        return self.linears(name, x, [rows], scaled)[0]
 
-    def linears(self, name: str, x: Value, rows: Sequence[int]) -> list[Value]:
+    def linears(self, name: str, x: Value, rows: Sequence[int], scaled: bool = True) -> list[Value]:
         """The same for a tensor that stacks several matrices, with so many rows each."""
         x = x.flat()
         matrices = self.weights.matrices(f"{self.prefix}{name}.weight", rows, x.width)
-        if not self.has(name, "bias"):
-            return [self.multiply(matrix, x) for matrix in matrices]
-        bias = self.array(name, sum(rows), suffix="bias")
-        return [self.multiply(matrix, x, bias[sum(rows[:i]) :]) for i, matrix in enumerate(matrices)]
+        bias = self.array(name, sum(rows), suffix="bias") if self.has(name, "bias") else None
+        scales = self.tensor_scales(name, 1, bias) if scaled else None
+        products = [
+            self.multiply(matrix, x, None if bias is None else bias[sum(rows[:i]) :])
+            for i, matrix in enumerate(matrices)
+        ]
+        return products if scales is None else [product * float(scales[0]) for product in products]
+
+    def tensor_scales(
+        self, name: str, matrices: int, bias: NDArray[np.float32] | None
+    ) -> NDArray[np.float32] | None:
+        """The factor that NVFP4 files give each matrix of a tensor, if there is one.
+
+        The caller applies it to a product that already has its `bias`, which is therefore divided by it here.
+        """
+        # That one is for hardware that rounds activations to four bits too.
+        self.weights.ignore(f"{self.prefix}{name}.input_scale")
+        if not self.has(name, "scale"):
+            return None
+        scales = self.weights.vector(f"{self.prefix}{name}.scale", matrices, positive=bias is not None)
+        if bias is not None:
+            bias /= scales.repeat(bias.size // matrices)
+        return scales
 
     def multiply(self, matrix: Tensor, x: Value, bias: NDArray[np.float32] | None = None) -> Value:
         return self.graph.call(

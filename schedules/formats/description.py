@@ -119,7 +119,8 @@ class Format:
         type_id: int | None = None,
         **places: Formula,
     ) -> None:
-        self.name, self.scheme, self.rows, self.columns, self.type_id = name, scheme, rows, columns, type_id
+        self.name, self.type_id = str(name).upper(), type_id
+        self.scheme, self.rows, self.columns = scheme, rows, columns
         self.places: dict[str, Any] = places
         header, _, block = fields.rpartition(";")
         self.header_bytes = sum(field.size for field in self._parse(header, 0))
@@ -176,6 +177,9 @@ class Format:
 
     def error(self, cause: str) -> FormatError:
         return FormatError(f"format {self.name}: {cause}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_located": {}}
 
     def __repr__(self) -> str:
         return self.name

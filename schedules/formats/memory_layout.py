@@ -16,7 +16,7 @@ from itertools import chain
 from typing import TypeVar
 
 from rowloom.schedules.formats.description import UNIT, Format, arguments
-from rowloom.schedules.formats.notation import Bits, Field
+from rowloom.schedules.formats.notation import FLOAT_BYTES, Bits, Field
 
 FLOAT_KINDS = ("f16", "bf16", "f32")
 
@@ -34,9 +34,9 @@ class _Array:
 
 
 def has_memory_layout(format: Format) -> bool:
-    """A field that no weight needs would be lost."""
+    """A field that no weight needs would be lost. In a user's format it can only be padding."""
     named = {name for formula in format.places.values() for name in arguments(formula)}
-    return named >= format.fields.keys()
+    return named >= format.fields.keys() or format.type_id is not None
 
 
 class MemoryLayout(Format):
@@ -96,7 +96,7 @@ def _design(source: Format) -> list[_Array]:
         values = list(chain(*units))
         if not values:
             continue
-        if kind in FLOAT_KINDS and len({len(value) for value in values}) == 1:
+        if kind in FLOAT_KINDS and {len(value) for value in values} == {8 * FLOAT_BYTES[kind]}:
             (header if values[0][0] < 0 else floats).append(_Array(kind, values))
         elif values[0][0] < 0:
             in_header += values
@@ -108,8 +108,26 @@ def _design(source: Format) -> list[_Array]:
         else:
             small += values
     words, spare = _pack_codes(list(chain(*codes)))
-    block = [*floats, *_pack_small([*small, *spare]), _Array("u32", words)]
-    return [array for array in (*header, *_pack_small(in_header), *block) if array.elements]
+    unused_in_header, unused = _unused(source, seen)
+    block = [*floats, *_pack_small([*small, *spare, unused]), _Array("u32", words)]
+    if _has_gray_codes(source):
+        block = [_Array("u32", list(map(tuple, _cut(list(range(8 * source.block_bytes)), 32))))]
+    return [
+        array for array in (*header, *_pack_small([*in_header, unused_in_header]), *block) if array.elements
+    ]
+
+
+def _unused(source: Format, seen: set[int]) -> tuple[Value, Value]:
+    """Stand-ins for the bits of a row's header, and of its block, that mean nothing."""
+    in_header = 8 * source.header_bytes // source.rows - sum(stored < 0 for stored in seen)
+    in_block = 8 * source.block_bytes // source.rows - sum(stored >= 0 for stored in seen)
+    return (8 * source.block_bytes,) * in_header, (8 * source.block_bytes,) * in_block
+
+
+def _has_gray_codes(source: Format) -> bool:
+    """Each bit of such a code needs its neighbours, so the words stay as they are."""
+    stored_code = source.locate(source.scheme.code_quantities[0], 0)
+    return source.rows == 1 and source.block_bytes % 4 == 0 and any(len(bit) > 1 for bit in stored_code.bits)
 
 
 def _new_values(source: Format, quantity: str, seen: set[int]) -> list[list[Value]]:

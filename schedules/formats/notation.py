@@ -62,7 +62,7 @@ class Bits:
 def _plain(value: Bits) -> tuple[Bit, ...]:
     """The bits of a value that is no more than its bits."""
     if not isinstance(value, Bits):
-        raise FormatError(f"a {type(value).__name__} stands where stored bits, such as Q[k], are needed")
+        raise FormatError(f"stored bits, such as Q[k], are needed in place of {type(value).__name__}")
     if value.factor != 1 or value.table:
         raise FormatError("times() and look_up() must be the last step of a place")
     return value.bits

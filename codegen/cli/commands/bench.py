@@ -69,6 +69,7 @@ def bench(
     draft: Annotated[
         str | None, Option("--draft", "-md", help="With --prompts: lookup, self, none or a smaller model.")
     ] = None,
+    define: options.DefineOption = None,
 ) -> None:
     """Measure a model's speed in tokens per second, as llama-bench does. A count of 0 skips a test."""
     if prompt_file:
@@ -182,7 +183,7 @@ def _bench_kernels(
     from rowloom.codegen.benchmarks.ceilings import Ceilings
     from rowloom.codegen.benchmarks.ggml_peer import GgmlPeer
     from rowloom.runtime import Kernels
-    from rowloom.runtime.gguf.tensor_types import STORED_TYPES, tensor_type
+    from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, tensor_type
     from rowloom.schedules.targets import TARGETS
 
     with contextlib.closing(GgmlPeer(against[0])) if against else contextlib.nullcontext() as peer:
@@ -190,7 +191,7 @@ def _bench_kernels(
         names = (
             [tensor_type(name.strip()).name for name in formats.split(",")]
             if formats
-            else [kind.name for kind in STORED_TYPES if library.supports(kind)]
+            else [kind.name for kind in TYPES_BY_NAME.values() if library.supports(kind)]
         )
         ceilings = Ceilings(TARGETS[library.target], threads)
         speeds = list(

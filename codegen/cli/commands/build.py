@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rowloom.codegen.cli.options import ModelOption
+from rowloom.codegen.cli.options import DefineOption, ModelOption
 from rowloom.runtime.errors import RowloomError
 
 
@@ -34,6 +34,7 @@ def build(
     threads: Annotated[
         int | None, Option("--threads", "-t", min=1, help="Prefer the records tuned for so many threads.")
     ] = None,
+    define: DefineOption = None,
 ) -> None:
     """Generate a kernel library, and print its folder."""
     from rowloom.codegen.library import builder

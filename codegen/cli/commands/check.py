@@ -11,6 +11,7 @@ from rowloom.runtime.errors import RowloomError
 def check(
     formats: Annotated[str | None, Option(help="Formats, with commas. By default, all.")] = None,
     target: options.TargetOption = "native",
+    define: options.DefineOption = None,
 ) -> None:
     """Hold this CPU's decoders, repacking and products against the formats' definitions."""
     from rowloom.codegen.library.builder import build

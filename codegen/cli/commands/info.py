@@ -28,6 +28,7 @@ def info(
     spec: options.ModelOption = None,
     target: options.TargetOption = "native",
     no_repack: options.NoRepackOption = False,
+    define: options.DefineOption = None,
 ) -> None:
     """Show CPU features, the chosen target and the formats; with -m, each tensor's format and kernel."""
     cpu = this_cpu()
@@ -50,7 +51,7 @@ def info(
         _show("Model", [str(file.path)])
         _show("Architecture", [name if name in ARCHITECTURES else f"{name[:80]!r} (not supported)"])
         _show("Weights", [f"{sum(tensor.data.size for tensor in file.tensors.values()) / 1e6:.1f} MB"])
-        kernels = Kernels.load(build(target, FORMATS.keys() & formats_in(file) or ["F32"]))
+        kernels = Kernels.load(build(target, formats_in(file)))
         rows = [
             [repr(name)[1:-1], " x ".join(map(str, tensor.shape)), tensor.type.name]
             + [_kernel(file, tensor, kernels, not no_repack)]
@@ -65,10 +66,10 @@ def _show(label: str, items: Iterable[str]) -> None:
 
 
 def _kernel(file: GgufFile, tensor: StoredTensor, kernels: Kernels, repack: bool) -> str:
-    if len(tensor.shape) == 1:
-        return f"{kernels.target} vector"
     if not kernels.supports(tensor.type):
         return "none"
+    if len(tensor.shape) == 1:
+        return f"{kernels.target} vector"
     if tensor.name == "token_embd.weight" and "output.weight" in file.tensors:
         return f"{kernels.target} look-up, {tensor.type.name}"
     cols, rows = tensor.shape[:2]

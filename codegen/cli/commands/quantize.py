@@ -5,7 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rowloom.codegen.cli.options import DryRunOption, ForceOption, InArgument, OutArgument, ThreadsOption
+from rowloom.codegen.cli.options import (
+    DefineOption,
+    DryRunOption,
+    ForceOption,
+    InArgument,
+    OutArgument,
+    ThreadsOption,
+)
 
 TYPES = "BF16, Q8_0, Q6_0, Q5_0, Q4_0, IQ4_NL, MXFP4, their interleaved forms, Q8_K_R8, Q8_K_R16, F16 or F32."
 
@@ -31,6 +38,7 @@ def quantize(
     dry_run: DryRunOption = False,
     force: ForceOption = False,
     threads: ThreadsOption = None,
+    define: DefineOption = None,
 ) -> None:
     """Quantise an F32, F16 or BF16 GGUF file."""
     from rowloom.codegen.files.choices import report

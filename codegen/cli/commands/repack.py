@@ -4,7 +4,14 @@ from typing import Annotated
 
 from typer import Option
 
-from rowloom.codegen.cli.options import DryRunOption, ForceOption, InArgument, OutArgument, ThreadsOption
+from rowloom.codegen.cli.options import (
+    DefineOption,
+    DryRunOption,
+    ForceOption,
+    InArgument,
+    OutArgument,
+    ThreadsOption,
+)
 from rowloom.codegen.system.progress import note
 
 
@@ -21,6 +28,7 @@ def repack(
     dry_run: DryRunOption = False,
     force: ForceOption = False,
     threads: ThreadsOption = None,
+    define: DefineOption = None,
 ) -> None:
     """Rewrite a GGUF file in the row-interleaved types, without loss."""
     from rowloom.codegen.files.choices import report

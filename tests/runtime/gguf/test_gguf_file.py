@@ -113,7 +113,6 @@ def test_names_the_fault_of_a_header(tmp_path, content, cause):
         ((0, (1 << 62, 1 << 62), b""), "past the end"),
         ((0, (1,) * 5, bytes(4)), "dimensions"),
         ((0, (16,), bytes(32)), "overlap"),
-        ((999, (32,), bytes(32)), "unknown type 999"),
         ((8, (33,), bytes(68)), "unfit for Q8_0"),
         ((233, (32, 2, 2), bytes(104)), "unfit for Q6_0_R4"),
     ],
@@ -121,6 +120,16 @@ def test_names_the_fault_of_a_header(tmp_path, content, cause):
 def test_names_the_fault_of_a_tensor(tmp_path, tensor, cause):
     message = refusal(write_gguf(tmp_path / "m.gguf", {}, {"bad": tensor, "good": MATRIX}))
     assert cause in message and "'bad'" in message
+
+
+def test_a_tensor_of_an_unknown_type_is_listed_but_cannot_be_read(tmp_path):
+    tensors = {"first": (44, (7, 3), bytes(range(50))), "good": MATRIX, "last": (999, (32,), bytes(32))}
+    file = GgufFile.open(write_gguf(tmp_path / "m.gguf", {}, tensors))
+    assert [tensor.type.id for tensor in file.tensors.values()] == [44, 0, 999]
+    assert bytes(file.tensors["first"].data[:50]) == bytes(range(50))
+    assert file.tensors["good"].data.tobytes() == MATRIX.tobytes()
+    with pytest.raises(RowloomError, match="unknown type 999"):
+        file.tensors["last"].matrix()
 
 
 def test_refuses_what_is_no_regular_file(tmp_path):
@@ -185,7 +194,8 @@ def test_mutated_headers_are_read_within_bounds_or_refused(sample):
                 assert "\n" not in str(error), seed
                 continue
             opened += 1
-            assert sum(tensor.matrix().data.size for tensor in tensors) <= len(clean), seed
+            sizes = [(tensor.matrix() if tensor.type.known else tensor).data.size for tensor in tensors]
+            assert sum(sizes) <= len(clean), seed
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
