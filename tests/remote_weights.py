@@ -1,6 +1,7 @@
 """The C functions on weights, for arrays."""
 
 import ctypes
+from ctypes import c_int64, c_size_t, c_void_p
 
 import numpy as np
 
@@ -8,6 +9,13 @@ from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.runtime.native.abi import Weights
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.random_weights import random_weights
+
+
+class Routing(ctypes.Structure):
+    _fields_ = [
+        *[("experts", c_int64), ("expert_stride", c_size_t), ("used", c_int64), ("ids", c_void_p)],
+        *[("ids_stride", c_size_t), ("x_slot_stride", c_size_t), ("y_slot_stride", c_size_t)],
+    ]
 
 
 class RemoteWeights:

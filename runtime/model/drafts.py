@@ -14,6 +14,7 @@ from rowloom.runtime.model.engine import Engine, Request
 from rowloom.runtime.model.four_bit_copy import four_bit_copy
 from rowloom.runtime.model.shared import Shared
 from rowloom.runtime.native.kernels import Kernels
+from rowloom.runtime.native.thread_pool import ThreadPool
 from rowloom.runtime.nn.weights import WeightStore
 from rowloom.runtime.text.tokenizer import Tokenizer
 
@@ -64,11 +65,11 @@ def load_draft(
     engine: Engine,
     tokenizer: Tokenizer,
     kernels: Kernels,
-    threads: int,
+    pool: ThreadPool,
 ) -> tuple[Engine, Callable[[Shared], Drafter]]:
     """The engine for "self" or for a model's path, and what makes a drafter that runs it."""
     if draft == "self":
-        source, vocabulary = four_bit_copy(file, kernels, threads), len(tokenizer)
+        source, vocabulary = four_bit_copy(file, kernels, pool.size), len(tokenizer)
     else:
         source = GgufFile.open(draft)
         vocabulary = shared_vocabulary(tokenizer, Tokenizer.from_gguf(source), str(source.path))
@@ -78,5 +79,5 @@ def load_draft(
         weights = WeightStore(source, kernels, repack=draft != "self")
         batch = FEW_TOKENS if shares_cache else DRAFT_BATCH
         draft_engine = Engine(source, weights, kernels, engine.sizes.context, batch)
-        weights.fill(threads, lambda share: None)
+        weights.fill(pool, lambda share: None)
     return draft_engine, partial(SelfDrafter if shares_cache else ModelDrafter, vocabulary=vocabulary)

@@ -79,12 +79,13 @@ class Model:
         self.prompt_threads = thread_count(self.threads if prompt_threads is None else prompt_threads)
         self._chat_template = _read_chat_template(file, self.vocabulary)
         self.sampling, self.batch_invariant = default_sampling(file), engine.batch_invariant
+        pools = {count: ThreadPool(kernels.library, count) for count in {self.threads, self.prompt_threads}}
+        pool = pools[self.threads]
         draft_engine = drafter = None
         if draft is not None and draft not in WITHOUT_WEIGHTS:
-            draft_engine, drafter = load_draft(draft, file, engine, self.tokenizer, kernels, self.threads)
-        weights.fill(self.threads, progress)
-        pools = {count: ThreadPool(kernels.library, count) for count in {self.threads, self.prompt_threads}}
-        self._shared = Shared(engine, Pools(pools[self.threads], pools[self.prompt_threads]), draft_engine)
+            draft_engine, drafter = load_draft(draft, file, engine, self.tokenizer, kernels, pool)
+        weights.fill(pool, progress)
+        self._shared = Shared(engine, Pools(pool, pools[self.prompt_threads]), draft_engine)
         new_drafter = partial(drafter, self._shared) if drafter else None
         self.speculation = Speculation(lookup=draft not in (None, "none"), drafter=new_drafter)
         self._begin(engine.new_context(), owner=True)

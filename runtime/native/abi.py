@@ -45,6 +45,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "pool_dismiss": (None, c_void_p),
     "run_step": (None, c_void_p, c_void_p),
     "step_workspace": (None, c_void_p, c_int64, c_void_p),
+    "pool_repack": (None, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64),
     "pool_matmul": (None, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p),
 }
 

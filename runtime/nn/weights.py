@@ -1,8 +1,8 @@
 """A file's tensors, checked against the shapes that the model expects and laid out for the kernels."""
 
+import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,12 @@ from rowloom.runtime.gguf.file import GgufFile, StoredTensor
 from rowloom.runtime.gguf.header import DAMAGED
 from rowloom.runtime.gguf.tensor import Tensor
 from rowloom.runtime.memory import CACHE_LINE, reserve
+from rowloom.runtime.native.abi import Weights
 from rowloom.runtime.native.kernels import Kernels
-from rowloom.runtime.native.thread_pool import starting_threads
+from rowloom.runtime.native.thread_pool import ThreadPool
 from rowloom.runtime.nn.hyperparameters import USE_ADAPTER
 
-PIECE_BYTES = 2 << 20  # each thread holds one piece twice while it repacks
+ROUND_BYTES = 4 << 20  # that each thread repacks before the file's pages are dropped
 MAX_SPLIT = 3
 OTHER_MODALITIES = ("v.", "mm.", "a.")  # the tensors of image and sound encoders
 
@@ -28,14 +29,7 @@ class _Repacking:
     source: Tensor
     target: Tensor
 
-    def pieces(self) -> Iterator["_Repacking"]:
-        size = self.source.type.row_bytes(self.source.cols)
-        group = math.lcm(self.source.type.interleave, self.target.type.interleave)
-        step = max(1, PIECE_BYTES // (group * size)) * group
-        for first in range(0, self.source.rows, step):
-            count = min(step, self.source.rows - first)
-            source, target = _rows(self.source, first, count), _rows(self.target, first, count)
-            yield _Repacking(self.stored, self.start + first * size, source, target)
+    matrix_rows: int  # experts are a stack of matrices
 
     def release(self) -> None:
         self.stored.release(self.start, self.start + self.source.data.size)
@@ -106,24 +100,25 @@ class WeightStore:
         for name in self._unused:
             raise self._file.error(f"tensor {name!r} has no place in this architecture; {USE_ADAPTER}")
 
-    def fill(self, threads: int, progress: Callable[[float], None]) -> None:
-        """Repack, dropping the file's pages on the way. The store keeps all that it handed out alive."""
-        pieces = [piece for job in self._pending for piece in job.pieces()]
-        pool = ThreadPoolExecutor(threads)
-        try:
-            with starting_threads(threads):
-                filled = pool.map(self._fill_piece, pieces)
-            for _ in filled:
-                progress(1 / len(pieces))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def fill(self, pool: ThreadPool, progress: Callable[[float], None]) -> None:
+        """Repack on the threads that will read the result, dropping the file's pages on the way.
+
+        The store keeps all that it handed out alive.
+        """
+        total = sum(job.source.data.size for job in self._pending)
+        for job in self._pending:
+            source, target = (ctypes.byref(Weights.of(tensor)) for tensor in (job.source, job.target))
+            rounds = math.ceil(job.source.data.size / (pool.size * ROUND_BYTES))
+            for index in range(rounds):
+                pool.wake()
+                self._kernels.library.rowloom_pool_repack(
+                    pool.pointer, source, target, job.matrix_rows, index, rounds
+                )
+                job.release()
+                progress(job.source.data.size / rounds / total)
         for job in self._pending:  # a page fault also maps pages nearby, which were dropped before
             job.release()
         self._pending = []
-
-    def _fill_piece(self, piece: _Repacking) -> None:
-        self._kernels.repack(piece.source, piece.target.type, out=piece.target.data)
-        piece.release()
 
     def _place(self, stored: StoredTensor, first_row: int, rows: int, total_rows: int) -> Tensor:
         """Some rows of a tensor, in a layout in which every `rows` of them are a matrix."""
@@ -132,7 +127,8 @@ class WeightStore:
         layout = self._kernels.fastest_layout(_rows(whole, 0, rows)) if self._repack else stored.type
         if layout != stored.type:
             target = Tensor(self._allocate(whole.data.size), layout, whole.rows, cols)
-            self._pending.append(_Repacking(stored, first_row * stored.type.row_bytes(cols), whole, target))
+            start = first_row * stored.type.row_bytes(cols)
+            self._pending.append(_Repacking(stored, start, whole, target, rows))
             whole = target
         self._held.append(whole)
         return whole

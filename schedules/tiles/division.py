@@ -13,9 +13,11 @@ class WorkDivision:
 
     # Up to here, quantising the tokens on every thread costs less than a parallel-for of its own.
     private_tokens: int = 2
-    # From so many tokens on, a thread quantises whole tiles of them, and shares no cache line.
-    whole_tiles_from: int = 25
     step_rows: int = 64  # rows in an item: those that `panel_columns` is meant for
     item_bytes: int = 32768  # streamed weights that make taking an item worth its cost
     items_per_thread: int = 8  # enough to even out the threads
     fewest_block_tokens: int = 96  # enough to pay for decoding a panel once more
+    # A float matrix of at most so many rows, and at least so many columns, is cut into slices of columns.
+    thin_rows: int = 512
+    thin_columns: int = 1024
+    slice_columns: int = 128

@@ -4,7 +4,7 @@ import ctypes
 import json
 import shutil
 import subprocess
-from ctypes import c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_int32, c_int64, c_size_t
 from pathlib import Path
 
 import gguf
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from remote_library import compile_program, launcher
+from remote_weights import Routing
 from rowloom.codegen import build
 from rowloom.runtime import Kernels, Tensor
 from rowloom.runtime.gguf.tensor_types import tensor_type
@@ -20,15 +21,6 @@ from rowloom.runtime.native.abi import Weights
 OK, CPU, TYPE, NULL, SHAPE, SCRATCH, THREAD, INDEX = range(8)
 Q8_0, Q8_0_R8 = 8, 208
 EXPERTS, ROWS, COLS, TOKENS, USED = 5, 40, 96, 9, 2
-
-
-class Routing(ctypes.Structure):
-    _fields_ = [
-        *[("experts", c_int64), ("expert_stride", c_size_t), ("used", c_int64), ("ids", c_void_p)],
-        *[("ids_stride", c_size_t), ("x_slot_stride", c_size_t), ("y_slot_stride", c_size_t)],
-    ]
-
-
 PRODUCT = "y y_stride scratch scratch_size ith nth"
 PARAMETERS = {
     "repack": "w to_type to to_stride ith nth",
