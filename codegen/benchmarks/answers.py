@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from rowloom.codegen.benchmarks.llama_bench import PeerFailure
@@ -13,9 +14,12 @@ from rowloom.codegen.system.progress import note, track
 from rowloom.codegen.system.table import markdown
 from rowloom.runtime.errors import printable
 from rowloom.runtime.generation.drafting.speculation import Speculation
+from rowloom.runtime.generation.loop import Generation
 from rowloom.runtime.model.model import Model
+from rowloom.runtime.text.chat_template import Message
 
 ALL = "all"
+TURN_PIECES = 16
 
 
 @dataclass
@@ -70,22 +74,14 @@ def time_answers(
     results = {prompt.kind: KindResult() for prompt in prompts}
     overall = KindResult()
     failed: set[str] = set()
-    drafting = model.speculation
     jobs = [(seed, prompt) for seed in range(1, repetitions + 1) for prompt in prompts]
     for seed, prompt in track(jobs, f"Timing the answers of {model.path.name}"):
         sums, messages = (results[prompt.kind], overall), [{"role": "user", "content": prompt.text}]
-        for speculation in (drafting, Speculation()):
-            model.speculation = speculation
-            speculation.forget()  # or it could copy an earlier answer, which a peer's new process cannot
-            answer = model.chat(messages, limit, seed=seed)
-            for _ in answer:
-                pass
-            for result in sums:
-                tally = result.guessing if speculation is drafting else result.plain
-                tally.add(answer.decoded_tokens, answer.decode_seconds)
-                if speculation is drafting:
-                    result.answers, result.steps = result.answers + 1, result.steps + answer.steps
-        model.speculation = drafting
+        answer, plain = answer_both_ways(model, messages, limit, seed)
+        for result in sums:
+            result.answers, result.steps = result.answers + 1, result.steps + answer.steps
+            result.guessing.add(answer.decoded_tokens, answer.decode_seconds)
+            result.plain.add(plain.decoded_tokens, plain.decode_seconds)
 
         text = model.chat_template.render(messages)
         if model.tokenizer.adds_bos and model.tokenizer.bos is not None:  # the peers add their own
@@ -108,6 +104,22 @@ def time_answers(
         for name in failed:  # its sums would cover other prompts than ours
             result.peers.pop(name, None)
     return results | {ALL: overall} if len(results) > 1 else results
+
+
+def answer_both_ways(
+    model: Model, messages: Sequence[Message], limit: int, seed: int
+) -> tuple[Generation, Generation]:
+    """With guesses and without. The two take turns every few tokens, so that they meet the same noise."""
+    model.speculation.forget()  # or it could copy an earlier answer, which a peer's new process cannot
+    guessing = model.chat(messages, limit, seed=seed)
+    next(guessing.parts(), None)
+    other = model.fork()
+    other.speculation = Speculation()
+    plain = other.chat(messages, limit, seed=seed)
+    while not (guessing.ending and plain.ending):
+        for generation in (guessing, plain):
+            list(islice(generation.parts(), TURN_PIECES))
+    return guessing, plain
 
 
 def as_table(results: dict[str, KindResult]) -> str:

@@ -16,8 +16,7 @@ from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.generation.noise import gumbel_noise
 from rowloom.runtime.gguf.file import GgufFile
 
-GROUPS = 2048
-MAX_MARGIN = 4.0  # of a token's score over the next best one: any more is as good as certain
+GROUPS = 1024
 
 # Under general.sampling, a file may say how its model is best sampled.
 FILE_KEYS = {
@@ -87,66 +86,69 @@ class Sampler:
         self.settings = settings
         self._seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)
         self._suppressed = np.array(suppressed, np.intp)
-        self._temperature = min(max(settings.temperature, 1e-30), 1e30)
+        self._temperature = min(settings.temperature, 1e30)
+        self._is_greedy = settings.temperature == 0 or settings.top_k == 1
         self._penalizes = settings.repeat_last_n != 0 and (
             (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0)
         )
 
     def sample(self, logits: NDArray[np.float32], history: Sequence[int] = ()) -> int:
         """The token that follows `history`."""
-        return self._draw(self._adjusted(logits, history), len(history))
+        tokens, values = self._top_k(self._adjusted(logits, history), least=1)
+        kept = self._kept(values)
+        if kept.size == 1:
+            return int(tokens[kept[0]])
+        tokens = tokens[kept]
+        return int(tokens[self._scores(tokens, values[kept], len(history)).argmax()])
 
     def sample_with_margin(self, logits: NDArray[np.float32], history: Sequence[int]) -> tuple[int, float]:
-        """Also how far its logit could fall before another token wins, up to MAX_MARGIN."""
-        logits = self._adjusted(logits, history)
-        token = self._draw(logits, len(history))
-        rivals = np.flatnonzero(logits >= logits[token] - MAX_MARGIN)
-        if rivals.size == 1:
-            return token, MAX_MARGIN
-        scores = logits[rivals].astype(np.float64)
-        if self.settings.temperature:
-            scores += self._temperature * gumbel_noise(self._seed, len(history), rivals)
-        is_token = rivals == token
-        return token, min(MAX_MARGIN, float(scores[is_token][0] - scores[~is_token].max()))
+        """Also how far its logit could fall before another token scores more, whether that is kept or not."""
+        tokens, values = self._top_k(self._adjusted(logits, history), least=2)
+        kept, scores = self._kept(values), self._scores(tokens, values, len(history))
+        winner = kept[scores[kept].argmax()]
+        best, scores[winner] = scores[winner], -np.inf
+        return int(tokens[winner]), float(best - scores.max())
 
     def candidates(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
         """The tokens that top-k, top-p and min-p leave."""
-        best = logits.argmax()
-        top = float(logits[best])
+        tokens, values = self._top_k(logits, least=1)
+        return tokens[self._kept(values)]
+
+    def _scores(
+        self, tokens: NDArray[np.intp], values: NDArray[np.float32], position: int
+    ) -> NDArray[np.float64]:
+        return self._temperature * gumbel_noise(self._seed, position, tokens) + values
+
+    def _top_k(self, logits: NDArray[np.float32], least: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """The likeliest tokens, in no order, and their logits."""
+        count = least if self._is_greedy else self.settings.top_k
+        if count == 1:
+            tokens = logits.argmax(keepdims=True)
+        elif 0 < count < logits.size:
+            tokens = _largest(logits, count)
+        else:
+            return _all_tokens(logits.size), logits
+        return tokens, logits[tokens]
+
+    def _kept(self, values: NDArray[np.float32]) -> NDArray[np.intp]:
+        """The places of the logits that top-p and min-p leave."""
+        settings, best = self.settings, values.argmax(keepdims=True)
+        top = values[best[0]]
         if not math.isfinite(top):
             raise RowloomError("the model's output is not finite; its weights are damaged, so get it again")
-        settings = self.settings
-        if settings.temperature == 0:
-            return np.array([best])
-        # Most often min-p leaves one token, and nothing needs sorting.
-        if settings.min_p and np.count_nonzero(logits >= top + math.log(settings.min_p)) == 1:
-            return np.array([best])
-        return self._shortlist(logits, top)
-
-    def _draw(self, logits: NDArray[np.float32], position: int) -> int:
-        tokens = self.candidates(logits)
-        if tokens.size == 1:
-            return int(tokens[0])
-        scores = self._temperature * gumbel_noise(self._seed, position, tokens)
-        scores += logits[tokens]
-        return int(tokens[scores.argmax()])
-
-    def _shortlist(self, logits: NDArray[np.float32], best: float) -> NDArray[np.intp]:
-        """Sorting is the cost, so whatever must lose is dropped first."""
-        settings = self.settings
-        pool = _top_k(logits, settings.top_k) if 0 < settings.top_k < logits.size else None
-        if settings.top_p == 1 and settings.min_p == 0:
-            return _all_tokens(logits.size) if pool is None else pool
-        odds = np.exp((logits if pool is None else logits[pool]) - best)
+        if self._is_greedy:
+            return best
+        odds = np.exp(values - top)
         total = float(odds.sum())
-        # Tokens below this floor cannot add up to the share that top-p discards.
+        # Tokens below this floor cannot add up to the share that top-p discards, so they need no sorting.
         floor = min(1.0, (1 - settings.top_p) * total / odds.size)
-        kept = np.flatnonzero(odds >= max(settings.min_p, floor))
-        if settings.top_p < 1:
-            ranked = np.sort(odds[kept])[::-1]
+        (kept,) = (odds >= max(settings.min_p, floor)).nonzero()
+        if settings.top_p < 1 and kept.size > 1:
+            odds = odds[kept]
+            ranked = np.sort(odds)[::-1]
             last = int(ranked.cumsum(dtype=np.float64).searchsorted(settings.top_p * total))
-            kept = kept[odds[kept] >= ranked[min(last, ranked.size - 1)]]
-        return kept if pool is None else pool[kept]
+            kept = kept[odds >= ranked[last]] if last + 1 < kept.size else kept
+        return kept
 
     def _adjusted(self, logits: NDArray[np.float32], history: Sequence[int]) -> NDArray[np.float32]:
         """The logits after the penalties, and without the suppressed tokens."""
@@ -168,12 +170,16 @@ def _all_tokens(count: int) -> NDArray[np.intp]:
     return np.arange(count)
 
 
-def _top_k(logits: NDArray[np.float32], k: int) -> NDArray[np.intp]:
-    """The ids of the k largest logits, in rising order of id."""
-    floor = -np.inf
-    if k <= GROUPS <= logits.size:
-        # The k-th best of the groups' maxima is a floor, and few logits are above it.
-        maxima = logits[: logits.size // GROUPS * GROUPS].reshape(-1, GROUPS).max(axis=0)
-        floor = np.partition(maxima, -k)[-k]
-    pool = np.flatnonzero(logits >= floor)
-    return np.sort(pool[np.argpartition(logits[pool], -k)[-k:]])
+def _largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The ids of the largest logits, in one pass over them. A NaN counts as large."""
+    if not count <= GROUPS <= logits.size:
+        return logits.argpartition(-count)[-count:]
+    # Token t is in group t % GROUPS. The best tokens are all in the groups with the best maxima.
+    whole = logits.size // GROUPS * GROUPS
+    maxima, rest = np.maximum.reduce(logits[:whole].reshape(-1, GROUPS)), logits[whole:]
+    if rest.size:
+        np.maximum(maxima[: rest.size], rest, out=maxima[: rest.size])
+    pool = (np.arange(0, logits.size, GROUPS)[:, None] + maxima.argpartition(-count)[-count:]).ravel()
+    if rest.size:
+        pool = pool[pool < logits.size]
+    return pool[logits[pool].argpartition(-count)[-count:]]

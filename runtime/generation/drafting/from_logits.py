@@ -3,11 +3,11 @@
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.generation.context import Logits
 from rowloom.runtime.generation.drafting.drafter import Guess
-from rowloom.runtime.generation.sampling import MAX_MARGIN, Sampler
+from rowloom.runtime.generation.sampling import Sampler
 from rowloom.runtime.text.tokenizer import Tokenizer
 
 # The chance that the real model agrees, by the margin of the guess over the next best token.
-CONFIDENCE_BY_MARGIN = ((0.25, 0.35), (0.5, 0.45), (1.0, 0.55), (1.5, 0.65), (2.5, 0.75), (MAX_MARGIN, 0.85))
+CONFIDENCE_BY_MARGIN = ((0.3, 0.35), (0.7, 0.45), (1.2, 0.55), (2.0, 0.7), (3.0, 0.8), (4.5, 0.9))
 WITHOUT_RIVAL = 0.95
 
 

@@ -107,9 +107,12 @@ def test_a_tiny_temperature_is_greedy():
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_logits_that_are_not_finite_are_an_error(bad):
+@pytest.mark.parametrize("size", [3, 5001])
+def test_logits_that_are_not_finite_are_an_error(bad, size):
+    logits = np.arange(size, dtype=np.float32)
+    logits[1] = bad
     with pytest.raises(RowloomError, match="not finite"):
-        Sampler(Sampling()).sample(np.array([1, bad, 2], np.float32))
+        Sampler(Sampling()).sample(logits)
 
 
 @pytest.mark.parametrize(
