@@ -7,10 +7,10 @@ from rowloom.runtime.generation.sampling import Sampler
 # For a match of so many tokens, the chance that the same token follows, by how often it has: with other
 # tokens in between, once, twice, and more often.
 CONFIDENCE = {
-    1: (0.1, 0.2, 0.35, 0.5),
-    2: (0.25, 0.4, 0.55, 0.7),
-    3: (0.35, 0.55, 0.7, 0.8),
-    5: (0.45, 0.7, 0.8, 0.9),
+    1: (0.1, 0.3, 0.5, 0.7),
+    2: (0.25, 0.5, 0.6, 0.8),
+    3: (0.25, 0.6, 0.75, 0.85),
+    5: (0.35, 0.7, 0.8, 0.9),
     8: (0.5, 0.85, 0.9, 0.95),
     14: (0.6, 0.95, 0.95, 0.95),
 }
