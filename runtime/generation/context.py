@@ -59,7 +59,7 @@ def common_prefix(first: list[int], second: list[int]) -> int:
 
 
 def _cuts_freely(model: Context) -> bool:
-    """Experts depend on where a prompt is cut, so with them all cuts are whole batches."""
+    """An expert's kernel depends on its share of a batch, so with experts all cuts are at whole batches."""
     return model.batch_invariant and model.batch > 2 * FEW_TOKENS
 
 

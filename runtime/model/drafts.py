@@ -73,11 +73,9 @@ def load_draft(
     else:
         source = GgufFile.open(draft)
         vocabulary = shared_vocabulary(tokenizer, Tokenizer.from_gguf(source), str(source.path))
-    # A recurrent state could not take back the copy's steps for nothing.
-    shares_cache = draft == "self" and engine.batch_invariant
     with source:
         weights = WeightStore(source, kernels, repack=draft != "self")
-        batch = FEW_TOKENS if shares_cache else DRAFT_BATCH
+        batch = FEW_TOKENS if draft == "self" else DRAFT_BATCH
         draft_engine = Engine(source, weights, kernels, engine.sizes.context, batch)
         weights.fill(pool, lambda share: None)
-    return draft_engine, partial(SelfDrafter if shares_cache else ModelDrafter, vocabulary=vocabulary)
+    return draft_engine, partial(SelfDrafter if draft == "self" else ModelDrafter, vocabulary=vocabulary)
