@@ -11,8 +11,6 @@ FEW_TOKENS = 16
 class WorkDivision:
     """C reads these as a format's `division`. No tuning record holds them."""
 
-    # Up to here, quantising the tokens on every thread costs less than a parallel-for of its own.
-    private_tokens: int = 2
     step_rows: int = 64  # rows in an item: those that `panel_columns` is meant for
     item_bytes: int = 32768  # streamed weights that make taking an item worth its cost
     items_per_thread: int = 8  # enough to even out the threads
