@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from rowloom.codegen.library.contents import Contents
+from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.runtime.native.abi import ABI_VERSION
 from rowloom.schedules.attention import sizes as attention_sizes
 from rowloom.schedules.formats import UNIT
@@ -59,6 +60,7 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         executor=contents[0].executor(),
         attention=attention_sizes,
         recurrent=recurrent_sizes,
+        cache_types=[tensor_type(name) for name in attention_sizes.CACHE_TYPES],
         operators=contents[0].operators(),
         prototypes={unit.symbol(name): text for unit in units for name, text in unit.signatures.items()},
         sets=[part.table() for part in contents],

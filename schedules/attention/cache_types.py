@@ -8,7 +8,7 @@ from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tir.intrinsics import in_registers
 from rowloom.schedules.tir.lowering import Kernel, Stage, View
-from rowloom.schedules.tir.vector_loops import runs, schedule_of
+from rowloom.schedules.tir.vector_loops import schedule_of
 from rowloom.schedules.tir.vectors import Expr, convert, view_as
 
 # `stride` counts bytes, and `y_stride` floats.
@@ -37,14 +37,10 @@ def _floats(target: Target, format: Format) -> list[Stage]:
             return view_as("float32", convert("int32", element) << 16)
         return target.primitives.half_to_float(element) if kind == "f16" else element
 
-    def stage(start: Expr, count: Expr, width: int) -> Stage:
-        views = {
-            "stored": View("stored", 0, (stride // element_bytes, 1)),
-            "result": View("y", start, (y_stride, width, 1)),
-        }
-        return map_rows(lambda row, i: as_float(stored(row, start + i)), rows, count * width, width, views)
-
-    return [stage(*run) for run in runs(n, (target.lanes, 1))]
+    views = {"stored": View("stored", 0, (stride // element_bytes, 1))}
+    return map_rows(
+        lambda row, i: as_float(stored(row, i)), rows, n, target.lanes, "y", y_stride, views, ragged=True
+    )
 
 
 def _blocks(target: Target, format: Format) -> list[Stage]:

@@ -12,11 +12,11 @@ from tvm import te, tirx
 
 from rowloom.schedules.attention.rows import Element, map_rows, reduce_rows
 from rowloom.schedules.attention.sizes import CODE_NORM, LARGEST_VALUE_CODE, LEAD_POSITIONS
-from rowloom.schedules.attention.softmax import LOG2_E, ZERO, length_of, nearest_code
+from rowloom.schedules.attention.softmax import LEAST_LENGTH, LOG2_E, ZERO, length_of, nearest_code
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tir.functions import named
-from rowloom.schedules.tir.lowering import Kernel, Stage, View
-from rowloom.schedules.tir.vector_loops import elementwise, vector
+from rowloom.schedules.tir.lowering import Kernel, Stage
+from rowloom.schedules.tir.vector_loops import Combine, Reductions, elementwise, scalar, vector
 from rowloom.schedules.tir.vectors import Expr, constant, view_as
 
 # A level is the binary logarithm of an element's size, less the mean of those in its row. The size is that
@@ -33,12 +33,21 @@ _NO_LEVEL = -(1 << 20)  # of a zero, which says nothing about its channel
 
 
 def encoding_kernels(target: Target) -> list[Kernel]:
-    return [_channel_scales(target), _encode_queries(target), _encode_keys(target), _encode_values(target)]
+    makers = (_channel_scales, _encode_queries, _encode_keys, _encode_values, _largest_magnitude)
+    return [make(target) for make in makers]
 
 
 def _magnitude(x: Expr) -> Expr:
     """The bits of |x|. Compared as integers, NaN is the largest."""
     return view_as("int32", x) & 0x7FFFFFFF
+
+
+def _largest_magnitude(target: Target) -> Kernel:
+    n, reductions, widths = te.var("n", "int32"), Reductions(), (4 * target.lanes, target.lanes)
+    x = vector("x", n)
+    largest = reductions.reduce(lambda i: _magnitude(x(i)), n, widths, te.max, constant(0))
+    stage = reductions.stage(scalar("result", largest))
+    return Kernel("largest_magnitude", "const float *x, int32_t n, float *result", [stage])
 
 
 def _channel_scales(target: Target) -> Kernel:
@@ -78,13 +87,18 @@ def _shift_of_small_channel(level: Expr) -> Expr:
     return tirx.Select(is_small, level + _SCALED_LEVEL, 0)
 
 
+_PARAMETERS = (
+    "const float *x, int32_t rows, int32_t n, const float *channel_scales, int16_t *codes, float *scales"
+)
+
+
 class _Encoder:
-    """The parts of a kernel that encodes `rows` heads. It keeps each row's extent in `scales` at first."""
+    """The stages of a kernel that encodes some heads. `scales` holds each row's result so far."""
 
     def __init__(self, target: Target) -> None:
         self.lanes, self.rows, self.n = target.lanes, te.var("rows", "int32"), te.var("n", "int32")
         self.x = te.placeholder((self.rows, self.n), "float32", "x")
-        self.channel_scales = vector("channel_scales", self.n)
+        self.channel_scales, self.scales = vector("channel_scales", self.n), vector("scales", self.rows)
 
     def multiplied(self, row: Expr, i: Expr) -> Expr:
         return self.x(row, i) * self.channel_scales(i)
@@ -94,62 +108,47 @@ class _Encoder:
         inverse = (2 * _EXPONENT_BIAS << _MANTISSA_BITS) - view_as("int32", self.channel_scales(i))
         return self.x(row, i) * view_as("float32", inverse)
 
-    def by_norm(self, name: str, element: Element, factor: Expr = 1.0, extra: str = "") -> Kernel:
-        """Codes whose L2 norm is CODE_NORM. The scales also hold `factor`."""
-        squares = vector("scales", self.rows)
-        stages = [
-            reduce_rows(
-                lambda r, i: element(r, i) * element(r, i), self.rows, self.n, self.lanes, add, ZERO, "scales"
-            ),
-            *self._stages(element, lambda row: length_of(squares(row)), CODE_NORM, factor),
-        ]
-        return Kernel(name, _ENCODER_PARAMETERS + extra, stages)
-
-    def by_largest(self, name: str, element: Element) -> Kernel:
-        """Codes whose largest is LARGEST_VALUE_CODE."""
-        largest = vector("scales", self.rows)
-        stages = [
-            reduce_rows(
-                lambda r, i: _magnitude(element(r, i)),
-                self.rows,
-                self.n,
-                self.lanes,
-                te.max,
-                constant(0),
-                "scales",
-            ),
-            *self._stages(element, lambda row: largest(row) + 1e-18, LARGEST_VALUE_CODE, 1.0),
-        ]
-        return Kernel(name, _ENCODER_PARAMETERS, stages)
-
-    def _stages(
-        self, element: Element, extent: Callable[[Expr], Expr], limit: int, factor: Expr
-    ) -> list[Stage]:
-        def code(row: Expr, i: Expr) -> Expr:
-            return nearest_code(element(row, i) * (limit / extent(row)))
-
+    def by_norm(self, element: Element) -> list[Stage]:
+        """Codes whose L2 norm is CODE_NORM."""
         return [
-            map_rows(code, self.rows, self.n, self.lanes, {"result": View("codes")}),
-            *elementwise(lambda row: extent(row) * (factor / limit), self.rows, (self.lanes, 1), to="scales"),
+            self._reduce(lambda row, i: element(row, i) * element(row, i), add, ZERO),
+            *self.update_scales(lambda square: length_of(square) * (1 / CODE_NORM)),
+            *self._codes(element),
         ]
 
+    def by_largest(self, element: Element) -> list[Stage]:
+        """Codes whose largest is LARGEST_VALUE_CODE."""
+        return [
+            self._reduce(lambda row, i: _magnitude(element(row, i)), te.max, constant(0)),
+            *self.update_scales(lambda largest: (largest + LEAST_LENGTH) * (1 / LARGEST_VALUE_CODE)),
+            *self._codes(element),
+        ]
 
-_ENCODER_PARAMETERS = (
-    "const float *x, int32_t rows, int32_t n, const float *channel_scales, int16_t *codes, float *scales"
-)
+    def update_scales(self, update: Callable[[Expr], Expr]) -> list[Stage]:
+        return elementwise(lambda row: update(self.scales(row)), self.rows, (self.lanes, 1), to="scales")
+
+    def _reduce(self, term: Element, combine: Combine, first: Expr) -> Stage:
+        return reduce_rows(term, self.rows, self.n, self.lanes, combine, first, "scales")
+
+    def _codes(self, element: Element) -> list[Stage]:
+        def code(row: Expr, i: Expr) -> Expr:
+            return nearest_code(element(row, i) * (1.0 / self.scales(row)))
+
+        return map_rows(code, self.rows, self.n, self.lanes, "codes")
 
 
 def _encode_queries(target: Target) -> Kernel:
     """Their scales also take products with keys to scores: times `factor`, and in powers of two."""
     encoder, factor = _Encoder(target), te.var("factor", "float32")
-    return encoder.by_norm("encode_queries", encoder.multiplied, factor * LOG2_E, ", float factor")
+    stages = encoder.by_norm(encoder.multiplied) + encoder.update_scales(lambda x: x * (factor * LOG2_E))
+    return Kernel("encode_queries", f"{_PARAMETERS}, float factor", stages)
 
 
 def _encode_keys(target: Target) -> Kernel:
     encoder = _Encoder(target)
-    return encoder.by_norm("encode_keys", encoder.divided)
+    return Kernel("encode_keys", _PARAMETERS, encoder.by_norm(encoder.divided))
 
 
 def _encode_values(target: Target) -> Kernel:
     encoder = _Encoder(target)
-    return encoder.by_largest("encode_values", encoder.divided)
+    return Kernel("encode_values", _PARAMETERS, encoder.by_largest(encoder.divided))

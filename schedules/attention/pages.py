@@ -1,7 +1,7 @@
 """Moving rows of codes to their places in a page, where a product finds a word in each lane.
 
 Keys are [vector of positions][pair of channels][lane], and values are [pair of positions][channel]. The
-word holds the pair.
+word holds the pair. Keys as floats go the same way, with one channel in a word.
 """
 
 from typing import Any
@@ -22,17 +22,17 @@ def page_kernels(target: Target) -> list[Kernel]:
 
 def _place_key(target: Target) -> Kernel:
     """One position. `keys` points at its lane."""
-    words = te.var("n", "int32") // 2
+    words = te.var("words", "int32")
     codes = vector("codes", words, "int32")
     sch = schedule_of(te.compute((words,), lambda word: codes(word), "result"))
     stage = Stage(sch.mod["main"], {"result": View("keys", 0, (target.lanes,))})
-    return Kernel("place_key", "const int16_t *codes, int32_t n, int16_t *keys", [stage])
+    return Kernel("place_key", "const void *codes, int32_t words, void *keys", [stage])
 
 
 def _place_keys(target: Target) -> Kernel:
     """A vector of positions, transposed in registers a few words at a time."""
     lanes, width = target.lanes, min(target.lanes, HEAD_PADDING // 2)
-    words = te.var("n", "int32") // 2
+    words = te.var("words", "int32")
     codes = te.placeholder((lanes, words), "int32", "codes")
     # The expression copies each tile row by row. `transposed` then reorders what it stores.
     shape = (words // width, lanes, width)
@@ -58,7 +58,7 @@ def _place_keys(target: Target) -> Kernel:
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, code.take(*placed))
 
     stage = Stage(sch.mod["main"], expand=transposed)
-    return Kernel("place_keys", "const int16_t *codes, int32_t n, int16_t *keys", [stage])
+    return Kernel("place_keys", "const void *codes, int32_t words, void *keys", [stage])
 
 
 def _word(low: Expr, high: Expr) -> Expr:
@@ -72,8 +72,8 @@ def _place_values(target: Target) -> Kernel:
     def word(pair: Expr, i: Expr) -> Expr:
         return _word(codes(pair, 0, i), codes(pair, 1, i))
 
-    stage = map_rows(word, pairs, n, target.lanes, {"result": View("values")})
-    return Kernel("place_values", "const int16_t *codes, int32_t pairs, int32_t n, int16_t *values", [stage])
+    stages = map_rows(word, pairs, n, target.lanes, "values")
+    return Kernel("place_values", "const int16_t *codes, int32_t pairs, int32_t n, int16_t *values", stages)
 
 
 def _place_second_value(target: Target) -> Kernel:

@@ -6,18 +6,34 @@ from typing import Any
 from tvm import te
 
 from rowloom.schedules.tir.lowering import Stage, View
-from rowloom.schedules.tir.vector_loops import Combine, schedule_of
+from rowloom.schedules.tir.vector_loops import Combine, runs, schedule_of
 from rowloom.schedules.tir.vectors import Expr
 
 Element = Callable[[Expr, Expr], Expr]  # of a row and a column
 
 
-def map_rows(element: Element, rows: Expr, n: Expr, lanes: int, views: Mapping[str, View]) -> Stage:
-    """`result[row, i] = element(row, i)`, where n is whole vectors. `views` places "result"."""
-    result = te.compute((rows, n // lanes, lanes), lambda r, k, lane: element(r, k * lanes + lane), "result")
-    sch = schedule_of(result)
-    sch.vectorize(sch.get_loops("result")[-1])
-    return Stage(sch.mod["main"], views)
+def map_rows(
+    element: Element,
+    rows: Expr,
+    n: Expr,
+    lanes: int,
+    to: str,
+    stride: Expr | None = None,
+    views: Mapping[str, View] | None = None,
+    ragged: bool = False,
+) -> list[Stage]:
+    """`to[row * stride + i] = element(row, i)`. Unless it is `ragged`, n is whole vectors."""
+
+    def stage(start: Expr, count: Expr, width: int) -> Stage:
+        result = te.compute((rows, count, width), lambda r, k, i: element(r, start + k * width + i), "result")
+        sch = schedule_of(result)
+        sch.vectorize(sch.get_loops("result")[-1])
+        place = View(to, start, (n if stride is None else stride, width, 1))
+        return Stage(sch.mod["main"], {**(views or {}), "result": place})
+
+    # Rows are short, so with one vector at a time the loop would cost as much as its work.
+    widths = (4 * lanes, lanes, 1) if ragged else (4 * lanes, lanes)
+    return [stage(*run) for run in runs(n, widths)]
 
 
 def reduce_rows(

@@ -21,6 +21,7 @@ from rowloom.schedules.tir.vector_loops import Reductions, elementwise, scalar, 
 from rowloom.schedules.tir.vectors import Expr, convert, view_as
 
 LOG2_E = math.log2(math.e)
+LEAST_LENGTH = 1e-18  # keeps a scale above zero, so that it can divide
 ZERO = tirx.const(0, "float32")
 HIDDEN = tirx.const(float("-inf"), "float32")  # the score of a position that a row does not see
 
@@ -30,8 +31,7 @@ def softmax_kernels(target: Target, tiles: AttentionTiles) -> list[Kernel]:
 
 
 def length_of(square: Expr) -> Expr:
-    """The root, kept above zero so that it can divide."""
-    return te.sqrt(square + 1e-36)
+    return te.sqrt(square + LEAST_LENGTH**2)
 
 
 def nearest_code(value: Expr) -> Expr:
@@ -69,7 +69,7 @@ def _weigh(target: Target, tiles: AttentionTiles) -> Kernel:
         *for_each_row(lambda row: scales(row), "peaks"),
         Loop("row", "rows", [_weights_of_row(target, page, peaks, decays)]),
         *for_each_row(lambda row: length_of(scales(row)) * (1 / CODE_NORM), "scales"),
-        map_rows(code, rows, n, lanes, {"result": View("codes", 0, (page, lanes, 1))}),
+        *map_rows(code, rows, n, lanes, "codes", page),
     ]
     parameters = (
         "float *scores, const float *value_scales, int32_t rows, int32_t n, float *peaks, float *totals, "
@@ -131,7 +131,7 @@ def _merge(target: Target) -> Kernel:
         *elementwise(lambda r: rough_exp2(other_peaks(r) - peak(r)), rows, widths, to="decays", offset=rows),
         *elementwise(peak, rows, widths, to="peaks"),
         *elementwise(lambda r: merged(r, totals(r), other_totals(r)), rows, widths, to="totals"),
-        map_rows(merged_sum, rows, n, target.lanes, {"result": View("sums")}),
+        *map_rows(merged_sum, rows, n, target.lanes, "sums"),
     ]
     parameters = (
         "float *sums, float *peaks, float *totals, const float *other_sums, const float *other_peaks, "
