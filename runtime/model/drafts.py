@@ -32,7 +32,7 @@ class ModelDrafter:
 
     def guess(self, sequence: Any, text: list[int], settled: int, sampler: Sampler) -> Guess | None:
         engine, context = self._shared.draft_engine, self._context
-        if len(text) > engine.sizes.context:
+        if len(text) > engine.context:
             return None
         context.rewind(min(common_prefix(context.tokens, text), len(text) - 1))
         # A token that only the real model has, such as one for tools, is read as any other.
@@ -76,6 +76,6 @@ def load_draft(
     with source:
         weights = WeightStore(source, kernels, repack=draft != "self")
         batch = FEW_TOKENS if draft == "self" else DRAFT_BATCH
-        draft_engine = Engine(source, weights, kernels, engine.sizes.context, batch)
+        draft_engine = Engine(source, weights, kernels, engine.context, batch)
         weights.fill(pool, lambda share: None)
     return draft_engine, partial(SelfDrafter if draft == "self" else ModelDrafter, vocabulary=vocabulary)

@@ -44,18 +44,19 @@ class Engine:
     ) -> None:
         """Lay out the model. It can run once `weights` are filled."""
         describe = architecture_of(file)
-        self.sizes = Hyperparameters(file, context)
-        network = Network(self.sizes, weights, kernels)
+        sizes = Hyperparameters(file, context)
+        network = Network(sizes, weights, kernels)
         logits = describe(network)
-        self.sizes.refuse_unread()
+        sizes.refuse_unread()
         weights.refuse_unused()
 
         graph = network.graph
+        self.context, self.trained_context = sizes.context, sizes.trained_context
         self.vocabulary, self.turning_length = network.vocabulary, graph.turning_length
         self.batch_invariant = graph.batch_invariant and graph.turning_length is None
-        self.plan = Plan(graph, logits, min(batch, self.sizes.context))
+        self.plan = Plan(graph, logits, min(batch, sizes.context))
         graph.nodes.clear()  # they refer back to the graph, and the cycle would keep the weights past `close`
-        self._weights = weights
+        self._weights = weights.held  # not the store or the sizes, which keep the file's long vocabulary
         self._memory_factories = list(graph.memories.values())
         self._most_segments = graph.operators.most_segments
         self._ids = self.plan.array(network.ids).view(np.int32)[:, 0]

@@ -70,7 +70,7 @@ class Model:
 
         self.path = file.path
         self.kernels = kernels
-        self.context, self.trained_context = engine.sizes.context, engine.sizes.trained_context
+        self.context, self.trained_context = engine.context, engine.trained_context
         self.vocabulary, self.batch, self.threads = (
             engine.vocabulary,
             engine.plan.batch,

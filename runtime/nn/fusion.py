@@ -158,3 +158,19 @@ def _select_outputs(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
             for_every_token.update(value.buffer for value in node.results)
         ordered.append(node)
     return ordered
+
+
+def chain(graph: Graph, nodes: Sequence[Node]) -> list[list[Node]]:
+    """Group consecutive per-token operations, which need no barrier between them. Others stand alone."""
+    chains: list[list[Node]] = []
+    is_open = False
+    for node in nodes:
+        division = graph.operators[node.operator].division
+        shares_columns = division == "columns" and node.results[0].width > graph.operators.columns_per_item
+        by_token = division != "driver" and not shares_columns
+        if by_token and is_open and chains[-1][0].outputs_only == node.outputs_only:
+            chains[-1].append(node)
+        else:
+            chains.append([node])
+        is_open = by_token
+    return chains

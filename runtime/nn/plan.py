@@ -1,23 +1,20 @@
 """A graph with its memory: laid out once, then run in one native call for each batch."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.gguf.tensor import Tensor
-from rowloom.runtime.memory import CACHE_LINE, reserve
+from rowloom.runtime.memory import reserve
 from rowloom.runtime.native.abi import Weights
 from rowloom.runtime.native.program import Operation, Program, Segment
 from rowloom.runtime.native.thread_pool import ThreadPool
-from rowloom.runtime.nn.allocation import share_memory
-from rowloom.runtime.nn.fusion import optimize
+from rowloom.runtime.nn.allocation import FLOAT, place_buffers, work_in_place
+from rowloom.runtime.nn.fusion import chain, optimize
 from rowloom.runtime.nn.graph import Buffer, Graph, Node, Value
-
-FLOAT = 4
-SMALLEST_HUGE = 1 << 18  # bytes that are worth a huge page
 
 
 class Plan:
@@ -27,14 +24,19 @@ class Plan:
         self.batch = batch
         self._operators = graph.operators
         results = [result, *kept]
-        self.nodes, self._places = share_memory(graph, optimize(graph, results), results)
-        self._arrays: dict[Buffer, NDArray[np.float32]] = {}
-        self._result = self._places[result.buffer]
+        self.nodes, self._origins = work_in_place(graph, optimize(graph, results), results)
+        chains = chain(graph, self.nodes)
+
+        self._result = self._origins[result.buffer]
         self._result_rows: list[tuple[Any, int]] = []  # each structure that points into it, and how far
-        chains = self._chains()
+        self._arrays = {buffer: np.zeros((batch, buffer.width), np.float32) for buffer in graph.inputs}
+        kept_origins = {self._origins[value.buffer] for value in kept}
+        self._allocate(place_buffers(chains, self._origins, kept_origins, elsewhere=self._result))
+
         operations = [
-            Operation(node.operator, self._arguments(node), node.outputs_only, chains.get(node, 0))
-            for node in self.nodes
+            Operation(node.operator, self._arguments(node), node.outputs_only, len(links) - 1 - index)
+            for links in chains
+            for index, node in enumerate(links)
         ]
         self._program = Program(graph.library, graph.operators, operations, batch)
 
@@ -48,20 +50,12 @@ class Plan:
             rows.data = result + offset
         self._program.run(pool, segments)
 
-    def _chains(self) -> dict[Node, int]:
-        """For the first of some consecutive per-token operations, how many follow it."""
-        chains: dict[Node, int] = {}
-        first = None
-        for node in self.nodes:
-            division = self._operators[node.operator].division
-            wide = node.results[0].width > self._operators.columns_per_item
-            if division == "driver" or (division == "columns" and wide):
-                first = None
-            elif first and first.outputs_only == node.outputs_only:
-                chains[first] += 1
-            else:
-                first, chains[node] = node, 0
-        return chains
+    def _allocate(self, places: Mapping[Buffer, range]) -> None:
+        size = self.batch * max((place.stop for place in places.values()), default=0)
+        memory = reserve(size, "a batch's activations", "use a smaller batch")
+        for buffer, place in places.items():
+            rows = memory[self.batch * place.start : self.batch * place.stop]
+            self._arrays[buffer] = rows.view(np.float32).reshape(self.batch, -1)
 
     def _arguments(self, node: Node) -> Any:
         settings = {name: _native(setting) for name, setting in node.settings.items()}
@@ -79,7 +73,7 @@ class Plan:
         rows.group_stride = FLOAT * value.pitch if value.groups > 1 else 0
         if buffer.constant is not None:
             rows.data = buffer.constant.ctypes.data + offset
-        elif self._places.get(buffer) is self._result:
+        elif self._origins.get(buffer) is self._result:
             rows.stride = FLOAT * buffer.width
             self._result_rows.append((rows, offset))
         else:
@@ -87,14 +81,7 @@ class Plan:
             rows.data, rows.stride = memory.ctypes.data + offset, memory.strides[0]
 
     def _memory(self, buffer: Buffer) -> NDArray[np.float32]:
-        place = self._places.get(buffer, buffer)
-        if place not in self._arrays:
-            lines = -(-place.width * FLOAT // CACHE_LINE) | 1  # odd, to spread over the cache's sets
-            stride = FLOAT * place.width if buffer not in self._places else lines * CACHE_LINE
-            size = self.batch * stride
-            memory = reserve(size, "a batch's activations", "use a smaller batch", size >= SMALLEST_HUGE)
-            self._arrays[place] = memory.view(np.float32).reshape(self.batch, -1)
-        return self._arrays[place]
+        return self._arrays[self._origins.get(buffer, buffer)]
 
 
 def _native(setting: object) -> object:

@@ -47,7 +47,7 @@ class WeightStore:
         self._kernels = kernels
         self._repack = repack
         self._unused = dict.fromkeys(name for name in file.tensors if not name.startswith(OTHER_MODALITIES))
-        self._held: list[object] = []
+        self.held: list[object] = []  # keeps all that was handed out alive
         self._free: NDArray[np.uint8] | None = None
         self._pending: list[_Repacking] = []
 
@@ -71,7 +71,7 @@ class WeightStore:
         valid = np.isfinite(values) & (values > 0 if positive else True)
         if not valid.all():
             raise self._file.error(f"tensor {name!r} holds the value {values[~valid][0]}; {DAMAGED}")
-        self._held.append(values)
+        self.held.append(values)
         return values
 
     def table(self, name: str, rows: int, cols: int) -> Tensor:
@@ -101,10 +101,7 @@ class WeightStore:
             raise self._file.error(f"tensor {name!r} has no place in this architecture; {USE_ADAPTER}")
 
     def fill(self, pool: ThreadPool, progress: Callable[[float], None]) -> None:
-        """Repack on the threads that will read the result, dropping the file's pages on the way.
-
-        The store keeps all that it handed out alive.
-        """
+        """Repack on the threads that will read the result, dropping the file's pages on the way."""
         total = sum(job.source.data.size for job in self._pending)
         for job in self._pending:
             source, target = (ctypes.byref(Weights.of(tensor)) for tensor in (job.source, job.target))
@@ -130,7 +127,7 @@ class WeightStore:
             start = first_row * stored.type.row_bytes(cols)
             self._pending.append(_Repacking(stored, start, whole, target, rows))
             whole = target
-        self._held.append(whole)
+        self.held.append(whole)
         return whole
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
@@ -153,7 +150,7 @@ class WeightStore:
                 f"{list(shape)}; {DAMAGED}"
             )
         self._unused.pop(name, None)
-        self._held.append(stored)
+        self.held.append(stored)
         return stored
 
     def _stackable(self, stored: StoredTensor, rows: Sequence[int]) -> StoredTensor:
