@@ -34,7 +34,7 @@ ADAPTERS = (
         "llama.cpp",
         "rowloom-llama",
         ("adapters", "adapters/llama", "adapters/llama/operations"),
-        ("ggml_backend_init", "ggml_backend_reg_get_proc_address", "_Z39ggml_backend_cpu_get_extra_buffer*"),
+        ("ggml_*", "_Z39ggml_backend_cpu_get_extra_buffer*"),
         tuple(kind.name for kind in STORED_TYPES if kind.mainline),
     ),
     Adapter(

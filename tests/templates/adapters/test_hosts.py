@@ -70,6 +70,10 @@ def test_other_threads_and_forked_children_share_a_weight(adapter):
     assert "took" in run([sys.executable, HERE / "ggml_threads.py", cpu_library()], LD_PRELOAD=adapter)
 
 
+def test_runs_of_nodes_are_fused_only_where_that_is_safe(adapter):
+    assert "took" in run([sys.executable, HERE / "ggml_fusion.py", cpu_library()], LD_PRELOAD=adapter)
+
+
 def test_elementwise_operations(adapter):
     assert run([sys.executable, HERE / "ggml_elementwise.py", cpu_library()], LD_PRELOAD=adapter) == ""
 
