@@ -43,8 +43,8 @@ def _delta_net(layer: Layer, x: Value) -> Value:
     q, k, v = short_convolution(layer, "ssm_conv1d", qkv, "ssm.conv_kernel", silu=True).split(
         keys, keys, values
     )
-    rates = layer.graph.constant(layer.weights.vector(f"{layer.prefix}ssm_a", gates))  # negative
-    log_decay = apply("softplus", alpha + layer.vector("ssm_dt", gates, suffix="bias")) * rates
+    rates = layer.graph.constant(layer.weights.vector(f"{layer.prefix}ssm_a", gates))
+    log_decay = apply("log_decay", alpha, layer.vector("ssm_dt", gates, suffix="bias"), rates)
     y = delta_rule(heads, q, k, v, log_decay, apply("sigmoid", beta), layer.sizes.epsilon)
     return layer.linear(
         "ssm_out", swiglu(gate, layer.norm("ssm_norm", y.grouped(heads.size)).flat()), x.width

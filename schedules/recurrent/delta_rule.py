@@ -13,6 +13,7 @@ from typing import Any
 
 from tvm import te, tirx
 
+from rowloom.schedules.microkernel.prefetch import prefetch_lines, prefetching
 from rowloom.schedules.recurrent.product import product
 from rowloom.schedules.recurrent.sizes import CHUNK, KEY_STRIDE, STRIP
 from rowloom.schedules.targets import Target
@@ -32,7 +33,7 @@ def delta_rule_kernels(target: Target) -> list[Kernel]:
         _normalize(target),
         _decays(),
         _read(target),
-        _write(),
+        _write(target),
         _overlaps(target),
         _coefficients(),
         _chunk(target),
@@ -86,18 +87,19 @@ def _read(target: Target) -> Kernel:
     recalled, value, update = _matrix("recalled", 2, STRIP), vector("value", STRIP), vector("update", STRIP)
     key_and_query = View("vectors", 0, (CHUNK * KEY_STRIDE, 1))
     stages = [
-        product(target, (2, key_size, STRIP), key_and_query, "state", View("recalled")),
+        product(target, (2, key_size, STRIP), key_and_query, "state", View("recalled"), prefetches=True),
         *elementwise(lambda i: (recalled(0, i) * -decay + value(i)) * beta, STRIP, [STRIP], to="update"),
         *elementwise(lambda i: update(i) * overlap + recalled(1, i) * decay, STRIP, [STRIP]),
     ]
     parameters = (
         "const float *state, const float *vectors, const float *value, float decay, float beta, "
-        "float overlap, float *recalled, float *update, float *y, int32_t key_size"
+        "float overlap, float *recalled, float *update, float *y, int32_t key_size, "
+        "int64_t prefetch_address, int64_t prefetch_stride"
     )
     return Kernel("delta_read", parameters, stages)
 
 
-def _write() -> Kernel:
+def _write(target: Target) -> Kernel:
     """The state after a token. It may take the place of the one before."""
     key_size, decay = te.var("key_size", "int32"), te.var("decay", "float32")
     state, key, update = _matrix("state", key_size, STRIP), vector("key", key_size), vector("update", STRIP)
@@ -108,9 +110,11 @@ def _write() -> Kernel:
         sch.vectorize(sch.get_loops(block)[-1])
     parameters = (
         "const float *state, const float *key, const float *update, float decay, float *next, "
-        "int32_t key_size"
+        "int32_t key_size, int64_t prefetch_address, int64_t prefetch_stride"
     )
-    return Kernel("delta_write", parameters, [Stage(sch.mod["main"])], aliased=True)
+    row = sch.get(sch.get_loops("next")[0]).loop_var
+    function = prefetching(target, sch.mod["main"], row, prefetch_lines(row, 1))
+    return Kernel("delta_write", parameters, [Stage(function)], aliased=True)
 
 
 # ---- The chunked form ----

@@ -7,6 +7,7 @@ from operator import add
 from tvm import te
 
 from rowloom.schedules.microkernel.dots import Dot, tile_intrinsic
+from rowloom.schedules.microkernel.prefetch import prefetch_lines, prefetching
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tir.intrinsics import in_registers
 from rowloom.schedules.tir.lowering import Stage, View
@@ -27,11 +28,12 @@ def product(
     result: View,
     finish: Finish = lambda dot, row, column: dot,
     even_steps: bool = True,
+    prefetches: bool = False,
 ) -> Stage:
     """`result[row, column] = finish(left[row] . right[:, column], row, column)`.
 
     `shape` is (rows, steps, columns). `right` and `result` are dense. A count of rows that is known only
-    at run time is a multiple of 16.
+    at run time is a multiple of 16. With `prefetches`, each step fetches a cache line.
     """
     rows, steps, columns = shape
     lanes = target.lanes
@@ -71,4 +73,8 @@ def product(
         "right": View(right, 0, (vectors * lanes, lanes, columns, 1)),
         "result": View(result.pointer, result.offset, result_strides),
     }
-    return Stage(sch.mod["main"], placed)
+    function, turn = sch.mod["main"], sch.get(step).loop_var
+    if prefetches:
+        lines = [prefetch_lines(turn * ways + each, 1)[0] for each in range(ways)]
+        function = prefetching(target, function, turn, lines)
+    return Stage(function, placed)

@@ -1,4 +1,4 @@
-"""log(1 + exp(x))"""
+"""The logarithm of a recurrent state's decay: rate * softplus(x + bias), with a negative rate."""
 
 from tvm import te
 
@@ -17,8 +17,12 @@ def _twice_atanh(s: Expr) -> Expr:
     return s * series
 
 
-@elementwise
-def softplus(x: Element) -> Expr:
+def _softplus(x: Expr) -> Expr:
     # log(1 + z) is 2 atanh(z / (2 + z)), which keeps the precision of a small z.
     rest = named(exp(-te.abs(x)), lambda z: named(z / (z + 2.0), _twice_atanh))
     return at_least(x, 0.0) + rest
+
+
+@elementwise
+def log_decay(x: Element, bias: Element, rate: Element) -> Expr:
+    return named(x + bias, _softplus) * rate
