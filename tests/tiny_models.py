@@ -324,7 +324,8 @@ def write_model(path, case="llama", changes=None, metadata=None, tensors=None):
     return write_gguf(path, *({k: v for k, v in part.items() if v is not None} for part in merged))
 
 
-def write_talking_model(path, tensors=None, pre="qwen2", case="llama", metadata=None):
+def write_talking_model(path, tensors=None, pre="qwen2", case="llama", metadata=None, changes=None):
     """A model with a tokenizer and a chat template."""
     keys = vocabulary(pre, add_bos_token=True) | {"tokenizer.chat_template": CHATML} | (metadata or {})
-    return write_model(path, case, {"vocab_size": len(keys["tokenizer.ggml.tokens"])}, keys, tensors)
+    sizes = {"vocab_size": len(keys["tokenizer.ggml.tokens"])} | (changes or {})
+    return write_model(path, case, sizes, keys, tensors)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from rowloom.runtime.nn.attention import attend
 from rowloom.runtime.nn.functional import swiglu
@@ -24,14 +25,24 @@ def describe(net: Network, feed_forward: FeedForward = Layer.feed_forward) -> Va
         recurrent = [bool(flag) for flag in sizes.by_layer("attention.recurrent_layers", 1, minimum=0)]
     depth = sizes.layers - sizes.count("nextn_predict_layers", sizes.layers - 1, default=0, minimum=0)
 
-    x = net.embed()
+    def block(layer: Layer, x: Value) -> Value:
+        h, is_recurrent = layer.norm("attn_norm", x), layer.index < depth and recurrent[layer.index]
+        x = x + (_delta_net(layer, h) if is_recurrent else _gated_attention(layer, h, rope))
+        return x + feed_forward(layer, layer.norm("post_attention_norm", x))
+
+    x = embedded = net.embed()
     for layer in net.layers()[:depth]:
-        h = layer.norm("attn_norm", x)
-        x = x + (_delta_net(layer, h) if recurrent[layer.index] else _gated_attention(layer, h, rope))
-        x = x + feed_forward(layer, layer.norm("post_attention_norm", x))
+        x = block(layer, x)
+    hidden = net.norm("output_norm", x)
+    logits = net.logits(hidden)
+
+    # The last blocks predict further tokens. Some files count them and leave out their tensors.
     for layer in net.layers()[depth:]:
-        net.weights.ignore_all(layer.prefix)
-    return net.logits(net.norm("output_norm", x))
+        if net.wants_head and layer.index == depth and layer.has("nextn.eh_proj"):
+            net.add_prediction_head(layer, embedded, hidden, partial(block, layer))
+        else:
+            net.weights.ignore_all(layer.prefix)
+    return logits
 
 
 def _delta_net(layer: Layer, x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Drafters that run a second set of weights, on the model's own threads."""
+"""Drafters that run weights, on the model's own threads."""
 
 import os
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from rowloom.runtime.generation.sampling import Sampler
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.engine import Engine, Request
 from rowloom.runtime.model.four_bit_copy import four_bit_copy
+from rowloom.runtime.model.head_plan import Row
 from rowloom.runtime.model.shared import Shared
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.native.thread_pool import ThreadPool
@@ -57,6 +58,28 @@ class SelfDrafter:
         request = Request(context, text[len(context.tokens) :], 1)
         logits = self._shared.draft_engine.evaluate(self._shared.pools, [request])
         return guess_from_logits(logits[0, : self._vocabulary], text, sampler)
+
+
+class HeadDrafter:
+    """Runs the model's prediction head on each token that is not yet in the context."""
+
+    def __init__(self, shared: Shared, vocabulary: int) -> None:
+        self._shared, self._vocabulary = shared, vocabulary
+        self._start = 0
+        self._chain: list[tuple[int, Row]] = []  # each token from `_start` on, and the hidden state after it
+
+    def guess(self, sequence: Any, text: list[int], settled: int, sampler: Sampler) -> Guess | None:
+        head, context = self._shared.engine.head, sequence._open_context()
+        if head is None or (hidden := head.last_hidden(context)) is None:
+            return None
+        new = text[context.evaluated :]
+        known = [token for token, _ in self._chain] if self._start == context.evaluated else []
+        self._start, self._chain = context.evaluated, self._chain[: common_prefix(known, new[:-1])]
+        for token in new[len(self._chain) :]:
+            before = self._chain[-1][1] if self._chain else hidden
+            logits, after = head.run(self._shared.pools.generation, context, len(self._chain), token, before)
+            self._chain.append((token, after))
+        return guess_from_logits(logits[: self._vocabulary], text, sampler)
 
 
 def load_draft(

@@ -10,6 +10,7 @@ from rowloom.runtime.architectures import architecture_of
 from rowloom.runtime.generation.context import FEW_TOKENS
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.context import Context
+from rowloom.runtime.model.head_plan import HeadPlan
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.native.program import Segment
 from rowloom.runtime.native.thread_pool import ThreadPool
@@ -36,16 +37,26 @@ class Request(NamedTuple):
 class Engine:
     """It checks nothing about tokens, and runs one call at a time.
 
-    Two engines of one file have the same memories, so each can continue the other's contexts.
+    Two engines of one file, without a head, have the same memories, so each can continue the other's
+    contexts.
     """
 
     def __init__(
-        self, file: GgufFile, weights: WeightStore, kernels: Kernels, context: int | None, batch: int
+        self,
+        file: GgufFile,
+        weights: WeightStore,
+        kernels: Kernels,
+        context: int | None,
+        batch: int,
+        with_head: bool = False,
     ) -> None:
-        """Lay out the model. It can run once `weights` are filled."""
+        """Lay out the model. It can run once `weights` are filled.
+
+        `with_head` also lays out the file's prediction head, if it has one.
+        """
         describe = architecture_of(file)
         sizes = Hyperparameters(file, context)
-        network = Network(sizes, weights, kernels)
+        network = Network(sizes, weights, kernels, with_head)
         logits = describe(network)
         sizes.refuse_unread()
         weights.refuse_unused()
@@ -54,7 +65,9 @@ class Engine:
         self.context, self.trained_context = sizes.context, sizes.trained_context
         self.vocabulary, self.turning_length = network.vocabulary, graph.turning_length
         self.batch_invariant = graph.batch_invariant and graph.turning_length is None
-        self.plan = Plan(graph, logits, min(batch, sizes.context))
+        head = network.head
+        self.plan = Plan(graph, logits, min(batch, sizes.context), kept=head.store.results if head else ())
+        self.head = HeadPlan(head, network.ids) if head else None
         graph.nodes.clear()  # they refer back to the graph, and the cycle would keep the weights past `close`
         self._weights = weights.held  # not the store or the sizes, which keep the file's long vocabulary
         self._memory_factories = list(graph.memories.values())

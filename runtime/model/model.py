@@ -22,7 +22,7 @@ from rowloom.runtime.generation.loop import Generation, complete, reply
 from rowloom.runtime.generation.sampling import Sampling, default_sampling
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.context import Context
-from rowloom.runtime.model.drafts import WITHOUT_WEIGHTS, Draft, load_draft
+from rowloom.runtime.model.drafts import WITHOUT_WEIGHTS, Draft, HeadDrafter, load_draft
 from rowloom.runtime.model.engine import Engine, Pools, Request
 from rowloom.runtime.model.shared import CLOSED, Shared
 from rowloom.runtime.native.cores import thread_count
@@ -66,7 +66,7 @@ class Model:
         if not 1 <= batch <= MAX_BATCH:
             raise RowloomError(f"cannot work in batches of {batch} tokens; choose 1 to {MAX_BATCH}")
         weights = WeightStore(file, kernels, repack)
-        engine = Engine(file, weights, kernels, context, batch)
+        engine = Engine(file, weights, kernels, context, batch, with_head=draft == "lookup")
 
         self.path = file.path
         self.kernels = kernels
@@ -84,6 +84,8 @@ class Model:
         draft_engine = drafter = None
         if draft is not None and draft not in WITHOUT_WEIGHTS:
             draft_engine, drafter = load_draft(draft, file, engine, self.tokenizer, kernels, pool)
+        elif engine.head and self._chat_template:
+            drafter = partial(HeadDrafter, vocabulary=len(self.tokenizer))
         weights.fill(pool, progress)
         self._shared = Shared(engine, Pools(pool, pools[self.prompt_threads]), draft_engine)
         new_drafter = partial(drafter, self._shared) if drafter else None
@@ -115,7 +117,8 @@ class Model:
         trained for, which is also its limit. `repack` copies each matrix to its fastest layout, and calls
         `progress` with each share of that work that is done. Prompts are evaluated `batch` tokens at a
         time, on `prompt_threads` if given. `draft` guesses tokens ahead, which changes only the speed:
-        "lookup", "self" for a 4-bit copy, a smaller model's path, or None.
+        "lookup", "self" for a 4-bit copy, a smaller model's path, or None. With "lookup", a file's
+        prediction head guesses too.
         """
         with path if isinstance(path, GgufFile) else GgufFile.open(path) as file:
             return cls(file, kernels, threads, context, repack, batch, progress, prompt_threads, draft)

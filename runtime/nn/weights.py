@@ -50,6 +50,7 @@ class WeightStore:
         self.held: list[object] = []  # keeps all that was handed out alive
         self._free: NDArray[np.uint8] | None = None
         self._pending: list[_Repacking] = []
+        self._placed: dict[tuple[object, ...], list[Tensor]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._file.tensors
@@ -80,8 +81,13 @@ class WeightStore:
 
     def matrices(self, name: str, rows: Sequence[int], cols: int) -> list[Tensor]:
         """The parts of a matrix that stacks several, with so many rows each."""
-        stored = self._stackable(self._take(name, (cols, sum(rows))), rows)
-        return [self._place(stored, sum(rows[:i]), count, count) for i, count in enumerate(rows)]
+        key = name, cols, *rows
+        if key not in self._placed:  # a second use shares the memory
+            stored = self._stackable(self._take(name, (cols, sum(rows))), rows)
+            self._placed[key] = [
+                self._place(stored, sum(rows[:i]), count, count) for i, count in enumerate(rows)
+            ]
+        return self._placed[key]
 
     def experts(self, name: str, experts: int, rows: Sequence[int], cols: int) -> list[Tensor]:
         """The parts of the first of `experts` matrices that follow one another in memory."""

@@ -46,7 +46,11 @@ class Loops:
 
     def store(self, element: Term) -> None:
         """y[i] = element(i)"""
-        self.stages += vector_loops.elementwise(element, self.n, (self._lanes, 1))
+        self.store_part(0, self.n, element)
+
+    def store_part(self, start: Expr, count: Expr, element: Term) -> None:
+        """y[start + i] = element(i)"""
+        self.stages += vector_loops.elementwise(element, count, (self._lanes, 1), offset=start)
 
     def store_one(self, index: Expr, value: Expr) -> None:
         self.result_type = str(value.ty.dtype)
