@@ -38,7 +38,8 @@ class LlamaCli:
         repack: Flags = ("-rtr",) if "--run-time-repack" in self._help else ()
         found: list[Flags] = [] if "speculative" in self.program.name else sorted({(), repack})
         if "--spec-type" in self._help:
-            found += [(*repack, "--spec-type", kind) for kind in LOOKUPS if f"{kind}," in self._help]
+            kinds = [kind for kind in LOOKUPS if re.search(rf", ?{kind}(,|$)", self._help, re.M)]
+            found += [(*repack, "--spec-type", kind) for kind in kinds]
             if draft:
                 kind = "draft-simple" if "draft-simple" in self._help else "draft:n_max=3"
                 found.append((*repack, "--spec-type", kind, "-md", str(draft)))

@@ -9,7 +9,7 @@ from tiny_models import write_talking_model
 PEER = f"""#!{sys.executable} -IS
 import sys
 if "--help" in sys.argv:
-    sys.exit("--top-k --spec-type none, ngram-mod, suffix, other")
+    sys.exit("--top-k --spec-type none, ngram-mod, suffix")
 if "ngram-mod" in sys.argv:
     sys.exit("out of luck")
 prompt = open(sys.argv[sys.argv.index("-f") + 1]).read()
