@@ -89,7 +89,7 @@ class Reciter:
     room = property(lambda self: self.context - self.length)
 
     def evaluate(self, tokens, outputs=1):
-        script = self.tokenizer.encode(next(self._scripts) + "<|im_end|>", add_bos=False)
+        script = self.tokenizer.encode(next(self._scripts) + "<|im_end|>", add_bos=False) if outputs else []
         self._text = [*self._tokens, *tokens, *script]
         return self._append(tokens, outputs)
 

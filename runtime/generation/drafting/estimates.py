@@ -1,20 +1,22 @@
 """Running estimates of what guesses cost and of how often they are right."""
 
+import math
 from collections import deque
 from itertools import pairwise
 from statistics import median_low
 
 from rowloom.runtime.generation.context import FEW_TOKENS
 
-ASSUMED_SLOPE = 0.04  # the cost of a further token, as a share of a step, until it has been measured
+ASSUMED_SLOPE = 0.1  # the cost of a further token, as a share of a step, until it has been measured
 LEAST_SLOPE = 0.005
 SAMPLES = 7
 OPTIMISM = 0.25  # of a step, taken off a size that has not been measured, so that it gets tried if it may pay
 RETRY_SHARE = 0.005  # of the time, for seeing whether what did not pay has got better
 LEAST_MEMORY_STEPS = 50
-REFRESH_STEPS = 8
+REFRESH_STEPS = 16
 BINS = 20
-PRIOR_TRIALS = 4
+PRIOR_TRIALS = 6
+CAUTION = 1.2  # standard errors. Guesses are judged even if unchecked, so doubt loses no knowledge.
 MEMORY = 0.99
 
 
@@ -25,22 +27,25 @@ class StepCosts:
     the few before it.
     """
 
+    relative: list[float]  # indexed by the number of tokens
+    further: list[float]  # what a further token adds to that
+
     def __init__(self) -> None:
-        self.relative = _fill_in({1: 1.0})  # indexed by the number of tokens
         self.unit = 0.0  # seconds, of a step of one token
         self._units: deque[float] = deque(maxlen=3)
         self._samples: dict[int, deque[float]] = {}
         self._last_used: dict[int, int] = {}
         self._steps = self._last_size = 0
+        self._refresh()
 
     def record(self, size: int, seconds: float) -> None:
         self._steps += 1
         self._last_used[size] = self._steps
-        is_new = size > 1 and size not in self._samples and self.is_ready
+        is_new = size > 1 and self.is_ready and len(self._samples.get(size, ())) < 2
         if size > 1 and self.is_ready and (is_new or size != self._last_size):
             ratio = min(seconds / self.unit, size)  # any more is a pause of the machine
             self._samples.setdefault(size, deque(maxlen=SAMPLES)).append(ratio)
-        if is_new or self._steps % REFRESH_STEPS == 0 or len(self._samples.get(size, ())) == 2:
+        if is_new or self._steps % REFRESH_STEPS == 0:
             self._refresh()
         if not is_new:
             self._units.append(seconds / self.relative[size])
@@ -63,6 +68,11 @@ class StepCosts:
         for size in range(FEW_TOKENS - 1, 1, -1):  # fewer tokens cannot cost more
             costs[size] = min(costs[size], costs[size + 1] - LEAST_SLOPE)
         self.relative = [max(cost, 1 + LEAST_SLOPE * (size - 1)) for size, cost in enumerate(costs)]
+        # Costs rise in stairs, so a further token may be priced by the mean over the next few.
+        self.further = [
+            min((later - cost) / more for more, later in enumerate(self.relative[size + 1 : size + 4], 1))
+            for size, cost in enumerate(self.relative[:-1])
+        ]
 
 
 def _fill_in(known: dict[int, float]) -> list[float]:
@@ -94,9 +104,11 @@ class TrackRecord:
         return self._all_right / self._all_trials
 
     def chance(self, confidence: float) -> float:
-        """The share of guesses with this confidence that are right."""
+        """A low estimate of the share of guesses with this confidence that are right."""
         index = round(confidence * BINS)
-        return (self._right[index] + PRIOR_TRIALS * confidence) / (self._trials[index] + PRIOR_TRIALS)
+        trials = self._trials[index] + PRIOR_TRIALS
+        share = (self._right[index] + PRIOR_TRIALS * confidence) / trials
+        return share - CAUTION * (1 - share) * math.sqrt(share / trials)
 
     def record_time(self, seconds: float) -> None:
         self._times.append(seconds)

@@ -87,9 +87,10 @@ class Speculation:
         drafts = [self._draft(answer, plain, rate) for answer in answers]
 
         # The likeliest guesses of all answers get the places in the step, as many as gain the most.
-        ranked = sorted(
-            ((chance, draft) for draft in drafts for chance in draft.chances), key=lambda pair: -pair[0]
-        )
+        ranked = [(chance, draft) for draft in drafts for chance in draft.chances]
+        if not ranked:
+            return drafts
+        ranked.sort(key=lambda pair: -pair[0])
         expected, best_gain, count = 0.0, 0.0, 0
         for size, (chance, _) in enumerate(ranked[: FEW_TOKENS - plain], plain + 1):
             expected += chance
@@ -101,16 +102,12 @@ class Speculation:
 
     def _draft(self, answer: Answer, plain: int, rate: float) -> _Draft:
         """Guess on while the next token may be worth its place. `rate` is in tokens for a unit of cost."""
-        draft, text, costs = _Draft(), answer.history, self._costs.relative
+        draft, text = _Draft(), answer.history
         settled, reach = len(text), 1.0
         most_guesses = min(answer.room, answer.sequence.room, answer.sequence.batch) - 1
         try:
             for size in range(plain, min(FEW_TOKENS, plain + most_guesses)):
-                # Costs rise in stairs, so a place is priced by the mean over the next few.
-                ahead = min(FEW_TOKENS, size + 3)
-                price = rate * min(
-                    costs[size + 1] - costs[size], (costs[ahead] - costs[size]) / (ahead - size)
-                )
+                price = rate * self._costs.further[size]
                 offers, token, chance = self._ask(answer, settled, reach, price, rate)
                 draft.offers.append(offers)
                 reach *= chance
@@ -121,7 +118,8 @@ class Speculation:
                 text.append(token)
         finally:
             del text[settled:]
-            answer.drop_guesses()
+            if self._drafter:
+                answer.drop_guesses()
         return draft
 
     def _ask(
