@@ -15,6 +15,7 @@ from rowloom.schedules.tiles.division import FEW_TOKENS
 from rowloom.schedules.tiles.operands import (
     OperandLayout,
     exact_operands,
+    memory_streams,
     panel_fetch_lines,
     requantized_operands,
     zero_code,
@@ -24,6 +25,7 @@ from rowloom.schedules.tiles.settings import (
     MatmulTiles,
     TileSettings,
     panel_operands,
+    unrolled_streams,
     unrolled_token_counts,
 )
 
@@ -126,16 +128,20 @@ class Contents:
 
     def _stream_tiles(self, format: Format, tiles: MatmulTiles) -> list[dict[str, Any]]:
         """The kernel for each count of few tokens."""
-
-        def tile(tokens: int) -> dict[str, Any]:
-            rows = (tiles.batch_streams if tokens > 1 else tiles.streams) * self.target.row_tile(format.rows)
-            if tokens in unrolled_token_counts(self.target) and (tokens == 1 or format.rows == 8):
+        target, tiles_by_tokens = self.target, []
+        unrolled, row_tile = unrolled_token_counts(target, format), target.row_tile(format.rows)
+        fewest_looped = min(set(range(1, FEW_TOKENS)) - set(unrolled))
+        for tokens in [1, *range(1, FEW_TOKENS + 1)]:
+            if tokens in unrolled:
+                rows = unrolled_streams(target, format, tiles, tokens) * row_tile
                 kernel = self._kernel("matmul.streaming", "stream", format.name, tokens, rows)
             else:
-                kernel = self._kernel("matmul.streaming", "stream_batch", format.name, rows)
-            return {"multiply": kernel, "rows": rows}
-
-        return [tile(max(tokens, 1)) for tokens in range(FEW_TOKENS + 1)]
+                rows = tiles.batch_streams * row_tile
+                kernel = self._kernel("matmul.streaming", "stream_batch", format.name, fewest_looped, rows)
+            tiles_by_tokens.append(
+                {"multiply": kernel, "rows": rows, "streams": memory_streams(format, rows)}
+            )
+        return tiles_by_tokens
 
     def _format(self, format: Format, tiles: MatmulTiles, most_columns: int) -> dict[str, Any]:
         target, name, kind = self.target, format.name, tensor_type(format.name)

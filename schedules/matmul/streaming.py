@@ -23,14 +23,14 @@ from rowloom.schedules.matmul.product import (
 from rowloom.schedules.microkernel.dots import Dot, tile_intrinsic
 from rowloom.schedules.microkernel.prefetch import CACHE_LINE, prefetch_lines, prefetching
 from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles.operands import exact_operands, streamed_operands, zero_code
+from rowloom.schedules.tiles.operands import exact_operands, memory_streams, streamed_operands, zero_code
 from rowloom.schedules.tir.intrinsics import in_registers, separate_start
 from rowloom.schedules.tir.lowering import Kernel, Stage, View
 from rowloom.schedules.tir.vectors import Expr
 
 STREAM_PARAMETERS = (
     f"{virtual.PARAMETERS}, const void *activations, int32_t tokens, float *sums, int32_t sums_stride, "
-    "int32_t blocks, int64_t prefetch_address"
+    "int32_t blocks, int64_t prefetch_address, int32_t prefetch_jump"
 )
 
 
@@ -38,6 +38,13 @@ def stream_kernel(target: Target, format: Format, tokens: int, rows: int) -> Ker
     """For just so many tokens, whose sums stay in registers."""
     operands = streamed_operands(target, format)
     shape = ColumnSplit.of(operands, format.columns // operands.run)
+    lines = -(-_stream_bytes(format, rows) // CACHE_LINE)
+    per_run = -(-lines // shape.runs)
+
+    def fetched(turn: Expr, run: Expr) -> list[Expr]:
+        offsets = [tirx.min(run * per_run + i, lines - 1) * CACHE_LINE for i in range(per_run)]
+        return _prefetched(target, format, rows, turn // shape.runs, offsets)
+
     stage = scheduled_product(
         target,
         operands,
@@ -45,15 +52,15 @@ def stream_kernel(target: Target, format: Format, tokens: int, rows: int) -> Ker
         tokens,
         rows // target.lanes,
         centred=zero_code(target, format) == 0,
-        fetched=lambda turn, run: _prefetched(target, format, rows, turn // shape.runs, run, shape.runs),
+        fetched=fetched,
         decoding=virtual.decoding(target, format, operands),
     )
     stage = replace(stage, views={**stage.views, **_activation_views(target, format, tokens)})
     return Kernel("stream", STREAM_PARAMETERS, [stage], aliased=True)
 
 
-def stream_batch_kernel(target: Target, format: Format, rows: int) -> Kernel:
-    """For any count of tokens. A run's decoded weights stay in registers while a loop takes each token."""
+def stream_batch_kernel(target: Target, format: Format, fewest: int, rows: int) -> Kernel:
+    """For `fewest` tokens or more. A run's weights stay in registers while a loop takes each token."""
     operands, vectors, tokens = streamed_operands(target, format), rows // target.lanes, te.var("tokens")
     shape, centred = ColumnSplit.of(operands, format.columns // operands.run), zero_code(target, format) == 0
     sch = s_tir.Schedule(tile_product(operands, shape, tokens, vectors, target.lanes, centred))
@@ -64,8 +71,9 @@ def stream_batch_kernel(target: Target, format: Format, rows: int) -> Kernel:
     sch.set_scope(dots, 0, "local")
     in_registers(sch, (vector, lane))
 
-    decoded = [_in_registers_for(sch, run, dots, "codes")]
-    decoded += [_in_registers_for(sch, run, sums, name) for name in operands.extra_names]
+    _keep_in_registers(sch, run, dots, "codes")
+    for name in operands.extra_names:
+        _keep_in_registers(sch, run, sums, name)
     one_token, vector, lane, chunk, step, item = sch.get_loops(dots)[-6:]
     sch.reorder(chunk, one_token, vector, lane, step, item)
     in_registers(sch, sch.get_loops(separate_start(sch, dots, chunk))[-3:])
@@ -74,35 +82,45 @@ def stream_batch_kernel(target: Target, format: Format, rows: int) -> Kernel:
     sch.tensorize(one_token, tile_intrinsic(target, dot, 1, vectors, operands.steps, "local", by_step=True))
     sch.unroll(run)
 
-    block_index, run_index, vector_index = (
-        sch.get(loop).loop_var for loop in (block, run, sch.get_loops(decoded[0])[-3])
-    )
-    addresses = _prefetched(
-        target, format, rows, block_index, run_index * vectors + vector_index, shape.runs * vectors
-    )
-    function = prefetching(target, sch.mod["main"], vector_index, addresses, level=1)
+    # Prefetches go evenly with the tokens. In a burst, they read a tenth slower.
+    block_index, run_index, token_index = (sch.get(loop).loop_var for loop in (block, run, token))
+    run_bytes = -(-_stream_bytes(format, rows) // shape.runs)
+    start = run_index * run_bytes + token_index * (run_bytes // tokens)
+    offsets = [start + line for line in range(0, -(-run_bytes // fewest), CACHE_LINE)]
+    addresses = _prefetched(target, format, rows, block_index, offsets)
+    function = prefetching(target, sch.mod["main"], token_index, addresses, level=1)
     views, decoding = _activation_views(target, format, tokens), virtual.decoding(target, format, operands)
     stage = product_stage(target, operands, function, views, 1, decoding)
     return Kernel("stream_batch", STREAM_PARAMETERS, [stage], aliased=True)
 
 
-def _in_registers_for(sch: Any, loop: Any, reader: Any, name: str) -> Any:
-    """The block that copies to registers what `reader` needs of a tensor in each turn of `loop`."""
+def _keep_in_registers(sch: Any, loop: Any, reader: Any, name: str) -> None:
+    """Each turn of `loop` first copies to registers what `reader` needs of a tensor."""
     index = [region.source.name for region in sch.get(reader).reads].index(name)
     copy = sch.cache_read(reader, index, "local")
     sch.compute_at(copy, loop, preserve_unit_loops=True)
     in_registers(sch, sch.get_loops(copy)[2:])
-    return copy
 
 
-def _prefetched(target: Target, format: Format, rows: int, block: Expr, part: Expr, parts: int) -> list[Expr]:
-    """One of so many parts of as many cache lines as a block of these rows has. They run on in one stream."""
+def _stream_bytes(format: Format, rows: int) -> int:
+    """What one block of these rows takes of each stream."""
+    return format.block_bytes * rows // format.rows // memory_streams(format, rows)
+
+
+def _prefetched(target: Target, format: Format, rows: int, block: Expr, offsets: list[Expr]) -> list[Expr]:
+    """The addresses at these offsets from where each stream has come to at a block.
+
+    A stream runs on from `prefetch_address` in its own group, and from the block `prefetch_jump` on in the
+    group that takes its place in the next tile.
+    """
     if not target.primitives.prefetches_streams:
         return []
-    size = format.block_bytes * rows // format.rows
-    lines = -(-size // CACHE_LINE)
-    count, (first,) = -(-lines // parts), prefetch_lines(block, 1, step=size)
-    return [first + tirx.min(part * count + i, lines - 1).astype("int64") * CACHE_LINE for i in range(count)]
+    streams, stride = memory_streams(format, rows), te.var("stride", "int64")
+    (first,) = prefetch_lines(block, 1, step=_stream_bytes(format, rows))
+    first += tirx.Select(block < te.var("prefetch_jump"), tirx.const(0, "int64"), stride * (streams - 1))
+    return [
+        first + stream * stride + offset.astype("int64") for offset in offsets for stream in range(streams)
+    ]
 
 
 def _activation_views(target: Target, format: Format, tokens: Expr) -> dict[str, View]:

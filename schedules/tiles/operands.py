@@ -110,6 +110,11 @@ def panel_fetch_lines(rows: int, steps: int) -> int:
     return max(1, rows * steps // 64)
 
 
+def memory_streams(format: Format, rows: int) -> int:
+    """The places that a kernel for few tokens prefetches at: one for each group, unless groups are small."""
+    return rows // format.rows if format.block_bytes >= 64 and format.rows > 1 else 1
+
+
 def zero_code(target: Target, format: Format) -> int:
     """The code that decoding gives a weight of zero, so that codes are unsigned where the target allows."""
     if not format.scheme.code:

@@ -9,6 +9,7 @@ from rowloom.schedules.tiles.division import WorkDivision
 from rowloom.schedules.tiles.operands import (
     OperandLayout,
     exact_operands,
+    memory_streams,
     requantized_operands,
     winograd_operands,
 )
@@ -51,7 +52,7 @@ class MatmulTiles:
     # Few tokens: rows are decoded in registers as they stream in.
     streams: int  # row tiles side by side, for one token: a power of two
     batch_streams: int  # the same for several tokens
-    prefetch_bytes: int  # how far ahead to prefetch, if a tile of rows has fewer bytes
+    prefetch_bytes: int  # how far ahead to prefetch in each stream
     keep_layout: bool  # do not repack at load
 
 
@@ -87,9 +88,25 @@ def panel_operands(target: Target, format: Format, tiles: MatmulTiles) -> Operan
     return replace(operands, largest=None, zipped=True) if target.zips and operands.integer else operands
 
 
-def unrolled_token_counts(target: Target) -> tuple[int, ...]:
-    """The counts of few tokens that get a kernel of their own. On Arm, a loop's instructions matter."""
-    return (1, 4) if target.architecture == "aarch64" else (1,)
+def unrolled_token_counts(target: Target, format: Format) -> tuple[int, ...]:
+    """The counts of few tokens that get a kernel of their own, which keeps their sums in registers.
+
+    That gains a tenth over the loop where memory is the bound, but each kernel takes time to build. So only the
+    layouts that models are loaded in have several, and only if decoding is not what takes the time.
+    """
+    bits = 8 * format.block_bytes / (format.rows * format.columns)
+    if format.rows < target.memory_rows or bits < 4 or not target.architecture:
+        return (1,)
+    fitting = target.registers // 4 // (target.row_tile(format.rows) // target.lanes)
+    # From 4 tokens on, x86 gains more from the loop's two vectors, which share each broadcast.
+    return tuple(range(1, min(fitting, 4 if target.architecture == "aarch64" else 3) + 1))
+
+
+def unrolled_streams(target: Target, format: Format, tiles: MatmulTiles, tokens: int) -> int:
+    """Row tiles side by side in such a kernel. Its sums get a quarter of the registers."""
+    vectors = target.row_tile(format.rows) // target.lanes
+    fitting = [n for n in (1, 2, 4, 8) if 4 * tokens * n * vectors <= target.registers]
+    return tiles.streams if tokens == 1 else min(tiles.streams, max(fitting))
 
 
 def default_streams(target: Target, format: Format) -> tuple[int, int]:
@@ -130,7 +147,7 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
         streams=streams,
         batch_streams=batch_streams,
-        prefetch_bytes=8192,
+        prefetch_bytes=8192 if memory_streams(format, streams * target.row_tile(format.rows)) <= 2 else 4096,
         keep_layout=False,
     )
     return with_register_tile(target, format, tiles)
