@@ -178,8 +178,8 @@ def _manifest(contents: Sequence[Contents], platform: Platform, formats: list[st
             part.target.name: {
                 "features": part.target.features,
                 "tuned": [
-                    *map(" ".join, part.schedule.matmul),
-                    *["attention"] * bool(part.schedule.attention),
+                    *map(" ".join, part.settings.matmul),
+                    *["attention"] * bool(part.settings.attention),
                 ],
                 "attention": asdict(part.tiles),
                 "matmul": {

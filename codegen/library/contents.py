@@ -32,14 +32,14 @@ from rowloom.schedules.tiles.settings import (
 
 class Contents:
     def __init__(
-        self, target: Target, platform: Platform, formats: list[str], schedule: TileSettings
+        self, target: Target, platform: Platform, formats: list[str], settings: TileSettings
     ) -> None:
-        self.target, self.platform, self.schedule = target, platform, schedule
+        self.target, self.platform, self.settings = target, platform, settings
         self.units: list[Unit] = []
         layouts = with_layouts(target, formats)
-        self.tiles = schedule.attention_tiles(target)
+        self.tiles = settings.attention_tiles(target)
         self.matmul_tiles = {
-            name: {shape: schedule.matmul_tiles(target, FORMATS[name], shape) for shape in SHAPE_CLASSES}
+            name: {shape: settings.matmul_tiles(target, FORMATS[name], shape) for shape in SHAPE_CLASSES}
             for name in layouts
         }
         self.operator_units = [
@@ -83,6 +83,7 @@ class Contents:
         return {
             "features": features,
             "formats": self.formats,
+            "first_entries": {entry["id"]: index for index, entry in reversed([*enumerate(self.formats)])},
             "repackers": self.repackers,
             "members": members,
         }
@@ -178,5 +179,5 @@ class Contents:
             "panel_turns": panel.steps // unroll,
             "panel_fetch_lines": panel_fetch_lines(tiles.tile_vectors * target.lanes, unroll),
             "tiles": asdict(tiles),
-            "division": asdict(self.schedule.division),
+            "division": asdict(self.settings.division),
         }

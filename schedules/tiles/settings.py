@@ -91,8 +91,8 @@ def panel_operands(target: Target, format: Format, tiles: MatmulTiles) -> Operan
 def unrolled_token_counts(target: Target, format: Format) -> tuple[int, ...]:
     """The counts of few tokens that get a kernel of their own, which keeps their sums in registers.
 
-    That gains a tenth over the loop where memory is the bound, but each kernel takes time to build. So only the
-    layouts that models are loaded in have several, and only if decoding is not what takes the time.
+    That gains a tenth over the loop where memory is the bound, but each kernel takes time to build. So only
+    the layouts that models are loaded in have several, and only if decoding is not what takes the time.
     """
     bits = 8 * format.block_bytes / (format.rows * format.columns)
     if format.rows < target.memory_rows or bits < 4 or not target.architecture:
