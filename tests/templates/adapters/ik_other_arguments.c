@@ -1,4 +1,4 @@
-/* Preloaded before the adapter, this makes the host one whose iqk_mul_mat_4d has a further argument at the front. */
+/* Preloaded before and after the adapter, this gives the host's iqk_mul_mat_4d a further argument at the front. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 

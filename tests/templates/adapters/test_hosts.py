@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from hosted import adapter_line, cpu_library, run
+from hosted import adapter_line, cpu_library, run, write_quantised_model
+from outside import outside
 from remote_library import emulator
 from rowloom.codegen import build
 
@@ -64,6 +65,23 @@ def test_two_builds_in_one_process(adapter, tmp_path, preloaded):
     command = ["timeout", 300, *GRAPHS, cpu_library()]
     output = run(command, LD_PRELOAD=":".join(map(str, both))) if preloaded else run([*command, *both])
     assert "took 1 matrices" in output and "took nothing" not in output
+
+
+def test_behind_another_library_that_stands_in_for_the_same_function(adapter, tmp_path):
+    source = """
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        void *ggml_backend_reg_get_proc_address(void *registry, char *name) {
+            void *volatile found = ((void *(*)())dlsym(RTLD_NEXT, __func__))(registry, name);
+            return found;
+        }
+    """
+    tracer, model = (
+        compiled(tmp_path / "tracer.so", source, "-shared"),
+        write_quantised_model(tmp_path / "m.gguf"),
+    )
+    command = [outside("LLAMA_CPP_BIN", "llama-bench"), "-m", model, "-p", 4, "-n", 0, "-r", 1, "-t", 1]
+    assert "took 15 matrices" in run(command, LD_PRELOAD=f"{tracer}:{adapter}")
 
 
 def test_other_threads_and_forked_children_share_a_weight(adapter):

@@ -49,7 +49,8 @@ def test_a_host_with_other_arguments_keeps_everything(adapters, tmp_path):
     changer = tmp_path / "changer.so"
     run(["cc", "-shared", "-fPIC", Path(__file__).with_name("ik_other_arguments.c"), "-o", changer])
     model = write_quantised_model(tmp_path / "model.gguf")
-    found, line = divergence(program, model, f"{changer}:{adapters}/librowloom-ik.so", tmp_path)
+    preloaded = f"{changer}:{adapters}/librowloom-ik.so:{shutil.copy(changer, tmp_path / 'after.so')}"
+    found, line = divergence(program, model, preloaded, tmp_path)
     assert line.endswith(
         "nothing, as this ik_llama.cpp cannot be served: iqk_mul_mat_4d is not called as expected"
     )
