@@ -4,6 +4,7 @@ The small models add an embedding for each layer, and their last layers keep no 
 The 26B has experts beside each feed-forward network.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from rowloom.runtime.gguf.header import DAMAGED
 from rowloom.runtime.nn.attention import attend
 from rowloom.runtime.nn.functional import geglu, soft_cap
 from rowloom.runtime.nn.graph import Value
-from rowloom.runtime.nn.hyperparameters import MAX_WIDTH, Heads
+from rowloom.runtime.nn.hyperparameters import MAX_WIDTH
 from rowloom.runtime.nn.layer import Layer
 from rowloom.runtime.nn.network import Network
 from rowloom.runtime.nn.rope import Pairing, Rope, plain_rope
@@ -22,29 +23,21 @@ SHARED_LAYERS = "attention.shared_kv_layers"
 
 
 def describe(net: Network) -> Value:
-    sizes, layers = net.sizes, net.layers()
-    windows = sizes.windows(period=6)
-    heads = [
-        sizes.heads_of(layer.index, "_swa" if window else "")
-        for layer, window in zip(layers, windows, strict=True)
-    ]
+    sizes = net.sizes
     global_rope = net.rope(Pairing.HALVES)
     local_rope = plain_rope(sizes, Pairing.HALVES, "_swa", sizes.heads_of(0, "_swa").size)
     first_shared = sizes.layers - sizes.count(SHARED_LAYERS, sizes.layers, default=0, minimum=0)
-    last_cached: dict[tuple[int, Heads], Layer] = {}  # for each kind of attention
+    last_with_cache: dict[int, Layer] = {}  # for each window
 
-    x = net.embed() * sizes.width**0.5
-    for layer, window, shape, embedding in zip(
-        layers, windows, heads, _layer_embeddings(net, x), strict=True
-    ):
+    x = net.embed() * math.sqrt(sizes.width)
+    embeddings = _layer_embeddings(net, x)
+    for layer, window, embedding in zip(net.layers(), sizes.windows(period=6), embeddings, strict=True):
         if layer.index < first_shared:
-            last_cached[window, shape] = layer
-        elif (window, shape) not in last_cached:
+            last_with_cache[window] = layer
+        elif window not in last_with_cache:
             raise sizes.error(SHARED_LAYERS, f"leaves layer {layer.index} no cache to read; {DAMAGED}")
-        source = last_cached[window, shape]
-        h = _attention(
-            layer, layer.norm("attn_norm", x), shape, local_rope if window else global_rope, window, source
-        )
+        rope = local_rope if window else global_rope
+        h = _attention(layer, layer.norm("attn_norm", x), rope, window, last_with_cache[window])
         x = x + layer.norm("post_attention_norm", h)
 
         h = layer.feed_forward(layer.norm("ffn_norm", x), geglu)
@@ -70,11 +63,12 @@ def _layer_embeddings(net: Network, x: Value) -> Sequence[Value | None]:
     projected = net.linear("per_layer_model_proj", x, layers * width)
     looked_up = net.look_up("per_layer_token_embd", layers * width)
     normed = net.norm("per_layer_proj_norm", projected.grouped(width) * x.width**-0.5)
-    return ((normed + looked_up * width**0.5) * 0.5**0.5).flat().split(*[width] * layers)
+    return ((normed + looked_up * math.sqrt(width)) * math.sqrt(0.5)).flat().split(*[width] * layers)
 
 
-def _attention(layer: Layer, x: Value, heads: Heads, rope: Rope, window: int, source: Layer) -> Value:
+def _attention(layer: Layer, x: Value, rope: Rope, window: int, source: Layer) -> Value:
     """Over the keys and values of `source`, which may be the layer itself."""
+    heads = layer.sizes.heads_of(layer.index, "_swa" if window else "")
     options: dict[str, Any] = {"head_norms": True, "normalize_values": True, "window": window, "scale": 1.0}
     if source is not layer:
         for name in ("attn_k", "attn_v", "attn_k_norm"):  # some files keep them

@@ -41,7 +41,7 @@ class Rope:
         if long and self.long_frequencies is not None:
             frequencies = self.long_frequencies
         angles = positions[:, None] * frequencies
-        return self.magnitude * np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
+        return np.hstack((self.magnitude * np.cos(angles), self.magnitude * np.sin(angles)))
 
 
 def scaled_rope(sizes: Hyperparameters, weights: WeightStore, pairing: Pairing) -> Rope:

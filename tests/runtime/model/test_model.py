@@ -1,6 +1,7 @@
 import gc
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from rowloom.runtime import Model
 from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.gguf.file import GgufFile
 from tiny_gguf import write_gguf
 from tiny_models import CASES, CONTEXT, TOKENS, describe, write_model, write_talking_model
 
@@ -119,6 +121,15 @@ def test_closing_frees_threads_and_the_file(path, kernels):
     assert not maps.exists() or str(path) not in maps.read_text()
     with pytest.raises(RowloomError, match="closed"):
         model.logits(TOKENS)
+
+
+def test_a_model_does_not_keep_the_metadata_of_its_file(path, kernels):
+    file = GgufFile.open(path)
+    reference = weakref.ref(file)
+    with Model.load(file, kernels):
+        del file
+        gc.collect()
+        assert reference() is None
 
 
 def test_a_forgotten_model_ends_its_threads(path, kernels):

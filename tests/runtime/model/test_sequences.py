@@ -47,6 +47,20 @@ def test_a_fork_and_its_origin_go_their_own_ways(model):
     assert_close(logits[1], model.logits([*TOKENS[:10], 2])[-1:])
 
 
+def test_windows_rewind_anywhere_and_to_a_prompts_end_for_free(kernels, tmp_path):
+    path = write_model(tmp_path / "model.gguf", "gemma4-small", {"context_length": 2048})
+    text = TOKENS * 36
+    with Model.load(path, kernels) as model:
+        expected = model.sequence().logits(text)
+        model.evaluate(text[:700])
+        for start in range(700, 1600, 15):
+            model.evaluate(text[start : start + 15], 15)
+        for length, still_held in [(1590, True), (1200, False), (697, True), (300, False)]:
+            fork = model.fork(length)
+            assert (fork.evaluated == length) == still_held
+            assert_close(fork.evaluate([text[length]])[0], expected[length])
+
+
 def test_a_bad_step_changes_no_sequence(model, kernels):
     other = model.sequence()
     with Model.load(model.path, kernels, threads=1) as stranger:
