@@ -150,7 +150,8 @@ def _new_values(source: Format, quantity: str, seen: set[int]) -> list[list[Valu
 
 def _in_fours(values: list[Value]) -> tuple[list[list[Plane]], list[Value]]:
     """The planes of each four values, at most a byte's worth together, and the values that are left over."""
-    codes, odd = [], []
+    codes: list[list[Plane]] = []
+    odd: list[Value] = []
     for first in range(0, len(values), 4):
         four = values[first : first + 4]
         if len(four) == 4 and len({len(value) for value in four}) == 1:
