@@ -33,7 +33,8 @@ class Packing:
 
 
 class RandomFormat:
-    def __init__(self, seed):
+    def __init__(self, seed, coarsest_run=0):
+        self.coarsest_run = coarsest_run
         generator = np.random.default_rng(seed)
 
         def choose(*options):
@@ -70,6 +71,7 @@ class RandomFormat:
             lambda q: levels[q],
             (lambda d, s: d * (s - 2.5)) if scales else (lambda d: d),
             (lambda d: -d / 4) if self.biased else None,
+            coarsest_run=self.coarsest_run,
         )
         fields = {name: f"{name} u8[{rows * packing.size}]" for name, packing in packings.items()}
         fields["D"] = f"D f16[{rows}]"

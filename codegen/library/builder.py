@@ -135,7 +135,7 @@ def _check_user_formats(folder: Path, targets: list[Target], platform: Platform,
 
     here = [item.name for item in targets if this_cpu().runs(item) and platform.name == host_platform_name()]
     if here:  # a library runs the best of its targets
-        with bar(f"Checking {', '.join(names)}"):
+        with bar("Checking the kernels against their definitions"):
             faults = [finding for finding in check_library(folder, names) if finding.fault]
         for finding in faults:
             raise RowloomError(f"format {finding.format}: on {here[0]}, {finding.fault}; nothing was built")

@@ -1,6 +1,7 @@
 """Formats from outside the package: those of a `--define` file, and `Format` objects given to `build`."""
 
 import pickle
+import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -96,22 +97,14 @@ def _formats_of(path: Path) -> list[Format]:
 
 
 def _accepted(format: Format, taken: list[TensorType]) -> UserFormat:
-    import cloudpickle  # formulas are lambdas
-
     from rowloom.schedules.formats.fingerprint import fingerprint
     from rowloom.schedules.formats.validation import validate
 
     try:
         validate(format)
-        type_id = _free_id(format, taken)
+        type_id, pickled = _free_id(format, taken), _pickled(format)
     except FormatError as error:
         raise RowloomError(str(error)) from None
-    try:
-        pickled = cloudpickle.dumps(format)
-    except (pickle.PicklingError, TypeError) as error:
-        raise RowloomError(
-            str(format.error(f"a formula uses what the compiler cannot be sent: {error}"))
-        ) from None
     kind = TensorType(
         format.name,
         type_id,
@@ -124,6 +117,24 @@ def _accepted(format: Format, taken: list[TensorType]) -> UserFormat:
     )
     fields = [(each.name, each.kind, each.count) for each in format.fields.values()]
     return UserFormat(kind, repr((format.scheme.coarsest_run, fields, list(format.places))), pickled)
+
+
+def _pickled(format: Format) -> bytes:
+    """With the code of its formulas, as a child process need not be able to import their modules."""
+    import cloudpickle
+
+    formulas = [format.scheme.code, format.scheme.scale, format.scheme.bias, *format.places.values()]
+    names = {formula.__module__ for formula in formulas if formula} & sys.modules.keys()
+    modules = [sys.modules[name] for name in names if not name.startswith("rowloom.")]
+    try:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        return bytes(cloudpickle.dumps(format))
+    except (pickle.PicklingError, TypeError) as error:
+        raise format.error(f"a formula uses what cannot be sent to the compiler: {error}") from None
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 def _free_id(format: Format, taken: list[TensorType]) -> int:

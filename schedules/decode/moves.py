@@ -108,4 +108,4 @@ class Mover:
             whole_bytes = bits == tuple(frozenset([8 * byte + i]) for i in range(16))
             if whole_bytes and not window.transposed and self.sources[byte + 1][0] == window:
                 return view_as("uint16", self.memory.bytes_of_rows(window, (byte, byte + 1), self.vector))
-        return self.lane(bits, False).astype(f"uint16x{self.primitives.lanes}")
+        return self.lane(bits, not all(bits)).astype(f"uint16x{self.primitives.lanes}")

@@ -153,8 +153,10 @@ def gray(value: Bits) -> Bits:
 
 
 def seq(field: Field, item: int, width: int) -> Bits:
-    """Items fill one byte after another."""
-    return bits(field[item * width // 8], item * width % 8, width)
+    """Items follow one another, from the field's lowest bit up. One may go on in the next element."""
+    size = 8 * ELEMENT_BYTES[field.kind]
+    positions = range(item * width, (item + 1) * width)
+    return join(*(bits(field[position // size], position % size, 1) for position in positions))
 
 
 def plane(field: Field, item: int, width: int) -> Bits:

@@ -125,6 +125,7 @@ def _require_runs(format: Format, name: str, run: int, rule: str) -> None:
 
 def _check_float_weight(format: Format) -> None:
     place = format.locate("v", 0)
+    _require(format.columns == UNIT, f"a block of floats has {UNIT} columns, not {format.columns}")
     _require(place.kind in WEIGHT_KINDS, f"without a code, v must be one of {', '.join(WEIGHT_KINDS)}")
     _require(min(min(bit, default=0) for bit in place.bits) >= 0, "v lies in the header")
 

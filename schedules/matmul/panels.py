@@ -36,9 +36,8 @@ def multiply_kernel(target: Target, operands: OperandLayout, tokens: int, vector
             return weights
         return weights + prefetch_lines(turn, -(-size // CACHE_LINE), "next_activations", size)
 
-    centred = (operands.largest is None or operands.biased) and not operands.winograd_steps
     stage = scheduled_product(
-        target, operands, shape, tokens, vectors, centred=centred, fetched=fetched, steps=steps
+        target, operands, shape, tokens, vectors, centred=operands.centred, fetched=fetched, steps=steps
     )
     stage = replace(stage, views={**stage.views, **panel_views(operands, shape, target.lanes, "panel")})
     parameters = (

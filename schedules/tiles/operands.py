@@ -23,6 +23,7 @@ class OperandLayout:
     run: int = UNIT
     largest: int | None = None  # a bound on unsigned codes; None if they are signed
     biased: bool = False
+    needs_zero_code: bool = False  # although it is biased: the format's codes are also negative
     long: bool = False  # a scale serves several runs, as many as the caller says
     winograd_steps: int = 0  # steps of each half of a run that are multiplied by Winograd's identity
     # Vectors are stored two at a time, interleaved: two steps' codes and two tokens' integer sums word by
@@ -33,6 +34,12 @@ class OperandLayout:
     @property
     def integer(self) -> bool:
         return self.element == "int8"
+
+    @property
+    def centred(self) -> bool:
+        """Whether the zero code is known to be 0, so that a run's integer sum starts there."""
+        never_shifted = self.largest is None or (self.biased and not self.needs_zero_code)
+        return never_shifted and not self.winograd_steps
 
     @property
     def summed_by_run(self) -> bool:
@@ -93,7 +100,9 @@ class OperandLayout:
     @property
     def activations(self) -> "OperandLayout":
         """The part of the operand layout that activations depend on."""
-        return replace(self, biased=False, largest=self.largest if self.winograd_steps else None)
+        return replace(
+            self, biased=False, needs_zero_code=False, largest=self.largest if self.winograd_steps else None
+        )
 
     @property
     def name(self) -> str:
@@ -101,6 +110,7 @@ class OperandLayout:
         return (
             f"{codes}_{'long' if self.long else self.run}{'_biased' * self.biased}"
             + f"_{self.winograd_steps}winograd" * bool(self.winograd_steps)
+            + "_shifted" * self.needs_zero_code
             + "_zipped" * self.zipped
         )
 
@@ -132,7 +142,8 @@ def exact_operands(target: Target, format: Format) -> OperandLayout:
     low, high = format.code_range
     bounds = NARROW_BOUNDS * target.narrow_codes_are_faster + (target.largest_unsigned_code,)
     largest = next((bound for bound in bounds if high - low <= bound), None)
-    return OperandLayout("int8", format.scale_run, largest, format.scheme.bias is not None)
+    biased = format.scheme.bias is not None
+    return OperandLayout("int8", format.scale_run, largest, biased, needs_zero_code=biased and low < 0)
 
 
 def streamed_operands(target: Target, format: Format) -> OperandLayout:

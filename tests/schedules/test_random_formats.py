@@ -7,11 +7,15 @@ import pytest
 
 from random_formats import RandomFormat
 from remote_weights import RemoteWeights
+from rowloom.codegen import build
+from rowloom.codegen.library.checking import first_fault
 from rowloom.codegen.library.layouts import faster_layouts
 from rowloom.codegen.library.user_formats import define, forget_format
+from rowloom.runtime import Kernels
 from rowloom.schedules.formats.definition import defined_weights
 from rowloom.schedules.formats.random_weights import random_weights
 from rowloom.schedules.targets import TARGETS
+from unusual_formats import UNUSUAL
 
 # ROWLOOM_TEST_SEEDS=40 draws more than these.
 SEEDS = range(int(os.environ.get("ROWLOOM_TEST_SEEDS", 0))) or (7, 19, 24, 34, 35)
@@ -36,6 +40,7 @@ def test_the_seeds_cover_the_kinds_of_format():
     plain = [format.block_bytes for format in formats if format.rows == 1]
     assert min(plain) < 16 < max(plain) and any(size % 2 for size in plain)
     assert any(format.rows > 1 for format in formats) and any("QH" in format.fields for format in formats)
+    assert any(format.scheme.bias and format.code_range[0] < 0 for format in formats)
     assert {1, 8} <= {drawn.width for drawn in DRAWN}
 
 
@@ -61,3 +66,12 @@ def test_kernels_give_what_was_packed_and_round_no_weight(remote, target, define
             x = generator.integers(-127, 128, (tokens, cols)).astype(np.float32)
             x[:, ::16] = 127  # so that they become bytes without rounding
             assert_close(w.matmul(x), x @ expected.T, np.abs(x).sum(axis=1).max() * np.abs(expected).max())
+
+
+def test_the_corners_of_the_notation_give_what_is_defined():
+    try:
+        kernels = Kernels.load(build("native", UNUSUAL))
+        assert [first_fault(kernels, format) for format in UNUSUAL] == [None] * len(UNUSUAL)
+    finally:
+        for format in UNUSUAL:
+            forget_format(format.name)

@@ -227,3 +227,16 @@ def test_an_accuracy_setting_is_part_of_the_caches_key():
         for source in (EXAMPLE, EXAMPLE, example("q - 4", "q - 4, coarsest_run=64"))
     }
     assert len(keys) == 2
+
+
+def three_bits(Q, k):
+    return bits(Q[k], 0, 3)
+
+
+def test_a_named_function_reaches_a_process_that_cannot_import_its_module():
+    format = Format(
+        "NAMED", Scheme(lambda q: q), "D f16[1], Q u8[32]", type_id=500, d=lambda D: D[0], q=three_bits
+    )
+    (sent,) = user_formats(define([format]))
+    program = "import pickle, sys; print(len(pickle.load(sys.stdin.buffer).locate('q', 5).bits))"
+    assert subprocess.check_output([sys.executable, "-P", "-c", program], input=sent.pickled) == b"3\n"
