@@ -88,7 +88,7 @@ class RecurrentState:
         self._logged_from = max(self._logged_from, end - LOGGED_TOKENS)
         if newest is not source:
             self._add_state(newest, end)
-        self._step[:] = source.position, newest.position, source.address, newest.address, self._log_address
+        self._step[:] = [source.position, newest.position, source.address, newest.address, self._log_address]
         return ctypes.addressof(self._step)
 
     def restorable(self, length: int) -> int:
