@@ -60,6 +60,7 @@ class RecurrentState:
         self.layout = layout
         self._states = [_State(0, shared=True)]  # by position
         self._source = self._states[0]  # of the last step, which may have dropped it from the list
+        self._spare: list[_State] = []  # dropped, with memory to use again: fresh pages cost more than a step
         self._checkpoints: list[_State] = []
         self._prompt_start: _State | None = None
         self._in_prompt = False
@@ -70,7 +71,7 @@ class RecurrentState:
 
     @property
     def state_count(self) -> int:
-        return len(self._states) - 1
+        return len(self._states) - 1 + len(self._spare)
 
     def prepare(self, position: int, tokens: int, continues: bool = False) -> int:
         source, end, is_prompt = self._states[-1], position + tokens, tokens > FEW_TOKENS
@@ -96,7 +97,7 @@ class RecurrentState:
         return length if position >= self._logged_from else position
 
     def rewind(self, length: int) -> None:
-        self._states = self._states_up_to(length)
+        self._keep(self._states_up_to(length))
         self._checkpoints = [state for state in self._checkpoints if state in self._states]
         if self._prompt_start not in self._states:
             self._prompt_start = None
@@ -135,13 +136,19 @@ class RecurrentState:
         while oldest and states[oldest].position > end - REWIND_MARGIN:
             oldest -= 1
         needed = {states[0], *states[oldest : oldest + 2], *self._checkpoints}
-        free = [each for each in self._states if each not in needed and not each.shared]
-        if free:  # the last is the step's source if that can go, and its lines are then already in the cache
-            state.memory, state.address = free[-1].memory, free[-1].address
+        self._keep([each for each in self._states if each in needed])
+        if self._spare:  # the last is the step's source if that can go, so that it is updated in place
+            spare = self._spare.pop()
+            state.memory, state.address = spare.memory, spare.address
         else:
             state.memory = _reserve(self.layout.state_bytes)
             state.address = state.memory.ctypes.data
-        self._states = [*(each for each in self._states if each in needed), state]
+        self._states.append(state)
+
+    def _keep(self, states: list[_State]) -> None:
+        dropped = [state for state in self._states if state not in states and not state.shared]
+        self._states = states
+        self._spare += dropped
 
     def _add_checkpoints(self, states: list[_State], end: int) -> None:
         kept = [state for state in {*self._checkpoints, *states} if state.position]
@@ -163,4 +170,4 @@ def _in_whole_lines(size: int) -> int:
 
 def _reserve(size: int) -> NDArray[np.uint8]:
     large = size >= HUGE_PAGE
-    return reserve(size, "the state of recurrent layers", "use fewer sequences", large, aligned=False)
+    return reserve(size, "the state of recurrent layers", "use fewer sequences", large, aligned=large)
