@@ -6,7 +6,7 @@ from rowloom.schedules.attention.heads import head_kernels
 from rowloom.schedules.attention.masks import mask_kernels
 from rowloom.schedules.attention.pages import page_kernels
 from rowloom.schedules.attention.products import product_kernels
-from rowloom.schedules.attention.sizes import LONGEST_PAGE, POSITION_BLOCK
+from rowloom.schedules.attention.sizes import LONGEST_PAGE, WIDEST_STRIP
 from rowloom.schedules.attention.softmax import softmax_kernels
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.settings import AttentionTiles
@@ -14,9 +14,12 @@ from rowloom.schedules.tir.lowering import Kernel
 
 
 def attention_kernels(target: Target, tiles: AttentionTiles) -> list[Kernel]:
-    vectors, page = tiles.attention_vectors, tiles.attention_page
-    if vectors.bit_count() != 1 or page % max(POSITION_BLOCK, vectors * target.lanes) or page > LONGEST_PAGE:
-        raise ValueError(f"attention needs 2^k vectors that tile a page of at most {LONGEST_PAGE}: {tiles}")
+    strip, page = tiles.attention_vectors * target.lanes, tiles.attention_page
+    if WIDEST_STRIP % strip or page % WIDEST_STRIP or page > LONGEST_PAGE:
+        raise ValueError(
+            f"attention needs a tile whose width divides {WIDEST_STRIP}, and a page that is a multiple of "
+            f"that and at most {LONGEST_PAGE}: {tiles}"
+        )
     return [
         *head_kernels(target),
         *cache_type_kernels(target),

@@ -3,6 +3,7 @@
 MAX_HEAD_SIZE = 512
 HEAD_PADDING = 16  # heads are padded with zeros to a multiple of this: whole vectors on every target
 POSITION_BLOCK = 16  # positions that are encoded at a time: whole vectors on every target
+WIDEST_STRIP = 64  # positions that a register tile covers; pages are whole multiples of it
 LEAD_POSITIONS = 4  # the first positions of a page, which set its channel scales
 FLOAT_TILE_ROWS = 4  # queries in a register tile that multiplies floats
 

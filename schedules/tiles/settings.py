@@ -33,8 +33,8 @@ class AttentionTiles:
 
     attention_rows: int  # queries in a register tile
     attention_vectors: int  # its width: a power of two
-    attention_tiles: int  # tiles that go through a page of the cache while it is near
-    attention_page: int  # positions: a multiple of the tile's width, and at most 256, or sums could overflow
+    attention_tiles: int  # tiles in a group, which goes through a page while the CPU's cache holds it
+    attention_page: int  # positions in a page of the KV cache, within the bounds in attention/sizes.py
 
 
 @dataclass(frozen=True)

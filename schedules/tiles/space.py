@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from math import lcm
 
+from rowloom.schedules.attention.sizes import LONGEST_PAGE, WIDEST_STRIP
 from rowloom.schedules.formats import Format
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.operands import HALF_STEPS, requantized_operands, winograd_operands
@@ -44,9 +45,9 @@ def matmul_space(target: Target, format: Format) -> Space:
 def attention_space(target: Target) -> Space:
     return {
         "attention_rows": range(1, 13),
-        "attention_vectors": [n for n in (1, 2, 4, 8) if n * target.lanes <= MOST_TILE_ROWS],
+        "attention_vectors": [n for n in (1, 2, 4, 8) if n * target.lanes <= WIDEST_STRIP],
         "attention_tiles": [1, 2, 3, 4, 6, 8, 12, 16],
-        "attention_page": [64, 128, 256],
+        "attention_page": [WIDEST_STRIP, 2 * WIDEST_STRIP, LONGEST_PAGE],
     }
 
 

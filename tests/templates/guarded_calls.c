@@ -149,11 +149,40 @@ static void check_vectors(int64_t n) {
     release();
 }
 
+/* `head_bytes` is of `size` elements of the type. */
+static void check_attention(int32_t type, int32_t size, size_t head_bytes, int64_t tokens, int64_t positions) {
+    enum { HEADS = 4, KV_HEADS = 2 };
+    size_t cache_size = positions * KV_HEADS * head_bytes;
+    rowloom_strides rows = {HEADS * size * sizeof(float), size * sizeof(float)};
+    rowloom_cache cache = {type, size, fill(guarded(cache_size), cache_size), {KV_HEADS * head_bytes, head_bytes}};
+    int32_t *cells = guarded(positions * sizeof(int32_t));
+    for (int32_t i = 0; i < positions; i++) cells[i] = (i + 1) % positions;
+    rowloom_attention_job job = {
+        .sequences = 1, .tokens = tokens, .positions = positions, .heads = HEADS, .kv_heads = KV_HEADS, .scale = 1,
+        .q = floats(tokens * HEADS * size), .q_strides = rows, .k = cache, .v = cache,
+        .y = floats(tokens * HEADS * size), .y_strides = rows, .sinks = floats(HEADS),
+        .mask = fill(guarded(2 * tokens * positions), 2 * tokens * positions), .mask_strides = {2 * positions},
+        .cells = tokens % 2 ? cells : NULL, .cell_count = positions,
+    };
+    size_t scratch_size = rowloom_attention_scratch_size(&job);
+    void *scratch = unaligned(scratch_size);
+    for (int32_t i = 0; i < THREADS; i++) OK(rowloom_attention(&job, scratch, scratch_size, i, THREADS));
+    for (int64_t i = 0; i < tokens * HEADS * size; i++) EXPECT(isfinite(job.y[i]));
+    release();
+}
+
 int main(int count, char **arguments) {
     setbuf(stdout, NULL);
     for (int side = 0; side < 2; side++) {
         at_end = !side;
         for (int64_t n = 0; n < 140; n++) check_vectors(n);
+        for (int64_t tokens = 1; tokens < 20; tokens += 9) {
+            check_attention(0, 5, 20, tokens, 1);
+            check_attention(1, 70, 140, tokens, 259);
+            check_attention(30, 17, 34, tokens, 33);
+            check_attention(8, 96, 102, tokens, 17);
+            check_attention(2, 32, 18, tokens, 70);
+        }
         for (int i = 1; i < count; i++) {
             int32_t type = atoi(arguments[i]);
             const rowloom_type_info *info = rowloom_type(type);
