@@ -10,10 +10,10 @@ import jinja2
 from rowloom.codegen.library.contents import Contents
 from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.runtime.native.abi import ABI_VERSION
-from rowloom.schedules.attention import sizes as attention_sizes
 from rowloom.schedules.formats import UNIT
 from rowloom.schedules.recurrent import sizes as recurrent_sizes
 from rowloom.schedules.targets.features import ARM_FEATURES, X86_FEATURES
+from rowloom.schedules.tiles import attention_sizes
 from rowloom.schedules.tiles.division import FEW_TOKENS, WorkDivision
 from rowloom.schedules.tiles.operands import MOST_CHUNKS
 from rowloom.schedules.tiles.settings import MOST_TILE_TOKENS, AttentionTiles, MatmulTiles

@@ -3,9 +3,9 @@
 from tvm import te
 
 from rowloom.schedules.attention.rows import map_rows
-from rowloom.schedules.attention.sizes import CACHE_TYPES
 from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.attention_sizes import CACHE_TYPES
 from rowloom.schedules.tir.intrinsics import in_registers
 from rowloom.schedules.tir.lowering import Kernel, Stage, View
 from rowloom.schedules.tir.vector_loops import schedule_of

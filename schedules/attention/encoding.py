@@ -11,9 +11,9 @@ from operator import add
 from tvm import te, tirx
 
 from rowloom.schedules.attention.rows import Element, map_rows, reduce_rows
-from rowloom.schedules.attention.sizes import CODE_NORM, LARGEST_VALUE_CODE, LEAD_POSITIONS
 from rowloom.schedules.attention.softmax import LEAST_LENGTH, LOG2_E, ZERO, length_of, nearest_code
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.attention_sizes import CODE_NORM, LARGEST_VALUE_CODE, LEAD_POSITIONS
 from rowloom.schedules.tir.functions import named
 from rowloom.schedules.tir.lowering import Kernel, Stage
 from rowloom.schedules.tir.vector_loops import Combine, Reductions, elementwise, scalar, vector

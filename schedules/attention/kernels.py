@@ -6,9 +6,9 @@ from rowloom.schedules.attention.heads import head_kernels
 from rowloom.schedules.attention.masks import mask_kernels
 from rowloom.schedules.attention.pages import page_kernels
 from rowloom.schedules.attention.products import product_kernels
-from rowloom.schedules.attention.sizes import LONGEST_PAGE, WIDEST_STRIP
 from rowloom.schedules.attention.softmax import softmax_kernels
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.attention_sizes import LONGEST_PAGE, WIDEST_STRIP
 from rowloom.schedules.tiles.settings import AttentionTiles
 from rowloom.schedules.tir.lowering import Kernel
 

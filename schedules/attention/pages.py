@@ -9,8 +9,8 @@ from typing import Any
 from tvm import te, tirx
 
 from rowloom.schedules.attention.rows import map_rows
-from rowloom.schedules.attention.sizes import HEAD_PADDING
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.attention_sizes import HEAD_PADDING
 from rowloom.schedules.tir.lowering import Kernel, Parameters, Stage, View
 from rowloom.schedules.tir.vector_loops import elementwise, schedule_of, vector
 from rowloom.schedules.tir.vectors import Expr, Statements, concatenate, convert, unzipped

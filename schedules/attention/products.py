@@ -11,11 +11,11 @@ from typing import Any
 
 from tvm import te, tirx
 
-from rowloom.schedules.attention.sizes import FLOAT_TILE_ROWS, HEAD_PADDING
 from rowloom.schedules.attention.softmax import LOG2_E
 from rowloom.schedules.microkernel.dots import Dot, tile_intrinsic
 from rowloom.schedules.microkernel.prefetch import CACHE_LINE, prefetch_lines, prefetching
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.attention_sizes import FLOAT_TILE_ROWS, HEAD_PADDING
 from rowloom.schedules.tiles.settings import AttentionTiles
 from rowloom.schedules.tir.intrinsics import in_registers
 from rowloom.schedules.tir.lowering import Kernel, Stage, View

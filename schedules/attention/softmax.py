@@ -12,8 +12,8 @@ from typing import Any
 from tvm import te, tirx
 
 from rowloom.schedules.attention.rows import map_rows, reduce_rows
-from rowloom.schedules.attention.sizes import CODE_NORM
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.attention_sizes import CODE_NORM
 from rowloom.schedules.tiles.settings import AttentionTiles
 from rowloom.schedules.tir.functions import ROUNDER, capped, rough_exp2
 from rowloom.schedules.tir.lowering import Kernel, Loop, Stage, View
@@ -61,7 +61,7 @@ def _weigh(target: Target, tiles: AttentionTiles) -> Kernel:
     def code(row: Expr, i: Expr) -> Expr:
         return nearest_code(scores(row, i) * (1.0 / scales(row)))
 
-    stages = [
+    stages: list[Stage | Loop] = [
         # For now, `scales` holds the new peaks.
         reduce_rows(lambda row, i: scores(row, i), rows, n, lanes, te.max, HIDDEN, "scales"),
         *for_each_row(lambda row: te.max(scales(row), peaks(row)), "scales"),

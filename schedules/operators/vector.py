@@ -13,23 +13,14 @@ from rowloom.schedules.tir.vectors import Expr, convert, view_as
 
 
 def operator_kernels(target: Target) -> list[Kernel]:
-    return [*_elementwise_kernels(target), *_reduction_kernels(target)]
+    return [_f32_to_bf16(target), *_reduction_kernels(target)]
 
 
-def _elementwise_kernels(target: Target) -> list[Kernel]:
+def _f32_to_bf16(target: Target) -> Kernel:
     n = te.var("n", "int64")
-    x, other = vector("x", n), vector("other", n)
-    value = te.var("value", "float32")
-
-    def kernel(name: str, extra: str, element: Callable[[Expr], Expr], result: str = "float") -> Kernel:
-        parameters = f"const float *x, {extra}{result} *y, int64_t n"
-        return Kernel(name, parameters, elementwise(element, n, (target.lanes, 1)), aliased=True)
-
-    return [
-        kernel("vector_divide", "float value, ", lambda i: x(i) * (1.0 / value)),
-        kernel("vector_add_scaled", "float value, const float *other, ", lambda i: x(i) * value + other(i)),
-        kernel("f32_to_bf16", "", lambda i: target.primitives.float_to_bf16(x(i)), "uint16_t"),
-    ]
+    x = vector("x", n)
+    stages = elementwise(lambda i: target.primitives.float_to_bf16(x(i)), n, (target.lanes, 1))
+    return Kernel("f32_to_bf16", "const float *x, uint16_t *y, int64_t n", stages, aliased=True)
 
 
 def _reduction_kernels(target: Target) -> list[Kernel]:
@@ -50,9 +41,7 @@ def _reduction_kernels(target: Target) -> list[Kernel]:
         last = [view_as("float32", convert("int32", vector(name, n, "uint16")(n - 1)) << 16) for name in "ab"]
         return tirx.if_then_else(n % 2 == 1, pairs + last[0] * last[1], pairs)
 
-    lowest = tirx.const(float("-inf"), "float32")
     return [
-        kernel("vector_max", "const float *a", lambda r: r.reduce(lambda i: a(i), n, widths, te.max, lowest)),
         kernel(
             "dot_f32", "const float *a, const float *b", lambda r: r.total(lambda i: a(i) * b(i), n, widths)
         ),

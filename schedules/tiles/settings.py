@@ -34,7 +34,7 @@ class AttentionTiles:
     attention_rows: int  # queries in a register tile
     attention_vectors: int  # its width: a power of two
     attention_tiles: int  # tiles in a group, which goes through a page while the CPU's cache holds it
-    attention_page: int  # positions in a page of the KV cache, within the bounds in attention/sizes.py
+    attention_page: int  # positions in a page of the KV cache, within the bounds in attention_sizes.py
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import product
 from math import lcm
 
-from rowloom.schedules.attention.sizes import LONGEST_PAGE, WIDEST_STRIP
 from rowloom.schedules.formats import Format
 from rowloom.schedules.targets import Target
+from rowloom.schedules.tiles.attention_sizes import LONGEST_PAGE, WIDEST_STRIP
 from rowloom.schedules.tiles.operands import HALF_STEPS, requantized_operands, winograd_operands
 from rowloom.schedules.tiles.settings import (
     MOST_TILE_TOKENS,
