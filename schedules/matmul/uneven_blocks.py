@@ -12,8 +12,8 @@ from tvm import te, tirx
 from rowloom.schedules.matmul.product import ColumnSplit, panel_views, weight_tensors
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.operands import OperandLayout
-from rowloom.schedules.tir.lowering import Kernel, Stage, View
-from rowloom.schedules.tir.vector_loops import schedule_of
+from rowloom.schedules.tir.lowering import Kernel, Stage
+from rowloom.schedules.tir.vector_loops import Reductions, scalar, schedule_of
 from rowloom.schedules.tir.vectors import Expr, convert, view_as
 
 # A run of an even block keeps at least 127 / 2 ** 3 levels each way. On SmolLM2, under one in a hundred
@@ -34,7 +34,10 @@ def _reach(scale: Expr, bias: Expr | None) -> Expr:
 
 
 def find_uneven_kernel(target: Target, exact: OperandLayout) -> Kernel:
-    """For each block and each row of a vector: 0 if it is even, else the reach to cut it at."""
+    """For each block and each row of a vector: 0 if it is even, else the reach to cut it at.
+
+    `any` becomes the largest of these.
+    """
     shape = ColumnSplit(te.var("blocks"), te.var("runs"), 1)
     _, scales, *biases = weight_tensors(exact, shape, 1, target.lanes)
     run = te.reduce_axis((0, shape.runs))
@@ -63,12 +66,12 @@ def find_uneven_kernel(target: Target, exact: OperandLayout) -> Kernel:
     sch.reorder(reduced, lane)
     sch.vectorize(lane)
     sch.decompose_reduction(reduction, reduced)
-    views = {
-        **panel_views(exact, shape, target.lanes, "exact"),
-        "cuts": View("cuts", 0, (te.var("stride"), 1)),
-    }
-    parameters = f"const void *exact, int32_t blocks, {PARAMETERS}, int32_t *cuts, int32_t stride"
-    return Kernel("find_uneven", parameters, [Stage(sch.mod["main"], views)])
+    finding = Stage(sch.mod["main"], panel_views(exact, shape, target.lanes, "exact"))
+    cuts, reductions = te.placeholder(widest.shape, "int32", "cuts"), Reductions()
+    largest = reductions.along(cuts, shape.blocks, target.lanes, te.max, tirx.const(0, "int32"))
+    summary = reductions.stage(scalar("any", reductions.fold(largest, te.max)(0)))
+    parameters = f"const void *exact, int32_t blocks, {PARAMETERS}, int32_t *cuts, int32_t *any"
+    return Kernel("find_uneven", parameters, [finding, summary])
 
 
 def keep_runs_kernel(target: Target, exact: OperandLayout) -> Kernel:

@@ -15,6 +15,8 @@ class WorkDivision:
     item_bytes: int = 32768  # streamed weights that make taking an item worth its cost
     items_per_thread: int = 8  # enough to even out the threads
     fewest_block_tokens: int = 96  # enough to pay for decoding a panel once more
+    recoded_columns: int = 512  # that are decoded at a time, to be recoded from the first-level cache
+    streamed_expert_tokens: int = 48  # an expert with no more streams, rather than recode a panel
     # A float matrix of at most so many rows, and at least so many columns, is cut into slices of columns.
     thin_rows: int = 512
     thin_columns: int = 1024
