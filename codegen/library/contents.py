@@ -99,14 +99,14 @@ class Contents:
         run = self._kernel("decode.repack", "repack", source, result)
         return {"from": tensor_type(source).id, "to": tensor_type(result).id, "run": run}
 
-    def _outlier_kernels(self, operands: OperandLayout, longest_run: int) -> dict[str, Any]:
+    def _outlier_kernels(self, operands: OperandLayout, longest_run: int, vectors: int) -> dict[str, Any]:
         if not operands.integer:
             return {}
         return {
             "outlier_ratio": operands.outlier_ratio(longest_run),
             "outlier_limit": self._kernel("matmul.outliers", "outlier_limit"),
             "take_outliers": self._kernel("matmul.outliers", "take_outliers"),
-            "add_column": self._kernel("matmul.outliers", "add_column", operands),
+            "add_outliers": self._kernel("matmul.outliers", "add_outliers", operands, vectors),
         }
 
     def _uneven_block_kernels(self, exact: OperandLayout, panel: OperandLayout) -> dict[str, str]:
@@ -165,7 +165,8 @@ class Contents:
             "lowest_code": low,
             "highest_code": high,
             "exact": self._operands(exact, zero, coarsest),
-            "panel": self._operands(panel, panel_zero, coarsest) | self._outlier_kernels(panel, coarsest),
+            "panel": self._operands(panel, panel_zero, coarsest)
+            | self._outlier_kernels(panel, coarsest, tiles.tile_vectors),
             **self._uneven_block_kernels(exact, panel),
             "decode": self._kernel("matmul.streaming", "decode", name),
             "expand": self._kernel("matmul.panels", "expand", exact),

@@ -85,13 +85,13 @@ class OperandLayout:
     def outlier_ratio(self, longest_run: int) -> int:
         """How many times its token's typical magnitude an activation may be, and still be quantised.
 
-        Each outlier costs about as much as 30 columns, so the limit is as high as the accuracy rule allows.
+        Each outlier costs about as much as 25 columns, so the limit is as high as the accuracy rule allows.
         Weights that allow the longest runs hide more behind their own error. Activations that are as fine as
         ggml's would keep the rule with no limit, but only as narrowly as chance decides.
         """
         if not self.long and not self.winograd_steps:
             return 64
-        return {256: 32, 128: 24}.get(longest_run, 16)
+        return {256: 32, 128: 24}.get(longest_run, 20)
 
     @property
     def activation_extras(self) -> int:
