@@ -113,7 +113,7 @@ def take_outliers_kernel(target: Target) -> Kernel:
 
 
 class _Place(NamedTuple):
-    """Of a column within a panel: the words where its codes and its scales start, and its byte of each word."""
+    """Of a column in a panel: the words where its codes and scales start, and its byte of each word."""
 
     codes: Expr
     scales: Expr

@@ -11,8 +11,13 @@ FEW_TOKENS = 16
 class WorkDivision:
     """C reads these as a format's `division`. No tuning record holds them."""
 
+    # Few tokens. The stream of weights pauses between items, so they grow to so many bytes or rows,
+    # as long as each thread still gets some.
+    item_bytes: int = 131072
+    item_rows: int = 128
+    streamed_items: int = 4
+    # Many tokens.
     step_rows: int = 64  # rows in an item: those that `panel_columns` is meant for
-    item_bytes: int = 32768  # streamed weights that make taking an item worth its cost
     items_per_thread: int = 8  # enough to even out the threads
     fewest_block_tokens: int = 96  # enough to pay for decoding a panel once more
     recoded_columns: int = 512  # that are decoded at a time, to be recoded from the first-level cache

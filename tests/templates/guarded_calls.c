@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <math.h>
 #include <stdbool.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,7 +73,13 @@ static float *use(rowloom_weights w, size_t expert_stride, int64_t tokens) {
     }
     for (int32_t i = 0; i < THREADS; i++)
         OK(rowloom_matmul_quantized(&last, activations, size, tokens, again, y_row, scratch, scratch_size, i, THREADS));
-    EXPECT(!memcmp(y, again, tokens * y_row) && !memcmp(y, routed, tokens * y_row));
+    EXPECT(!memcmp(y, again, tokens * y_row));
+    /* An expert's tokens may stream although they are many, and then have the bits of a token alone. */
+    const bool same_kernel = !memcmp(y, routed, tokens * y_row);
+    for (int64_t i = 0; !same_kernel && i < tokens; i++) {
+        OK(rowloom_matmul(&last, x + i * w.cols, x_row, 1, again, y_row, scratch, scratch_size, 0, 1));
+        EXPECT(!memcmp(again, routed + i * w.rows, y_row));
+    }
     EXPECT(!memcmp(two, all + (w.rows - 1) * w.cols, x_row) && !memcmp(two + w.cols, all, x_row));
     for (int64_t i = 0; i < tokens * w.rows; i++) EXPECT(isfinite(y[i]));
     return y;
@@ -194,6 +201,7 @@ int main(int count, char **arguments) {
             check_shape(type, group * (group > 1 ? 5 : 69), cols, 1);
             check_shape(type, group * 3, cols, 7);
             check_shape(type, group * (group > 1 ? 5 : 21), cols, 35);
+            check_shape(type, group, cols, 53);
             check_far_rows(type, cols, side ? 1 : 35);
             check_huge(type, 1024, side ? 2 : 7);
         }
