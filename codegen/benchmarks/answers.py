@@ -12,7 +12,6 @@ from rowloom.codegen.benchmarks.llama_cli import Flags, LlamaCli
 from rowloom.codegen.benchmarks.prompts import Prompt
 from rowloom.codegen.system.progress import note, track
 from rowloom.codegen.system.table import markdown
-from rowloom.runtime.errors import printable
 from rowloom.runtime.generation.drafting.speculation import Speculation
 from rowloom.runtime.generation.loop import Generation
 from rowloom.runtime.model.model import Model
@@ -123,7 +122,7 @@ def answer_both_ways(
 
 
 def as_table(results: dict[str, KindResult]) -> str:
-    rows = [{"kind": printable(kind)} | result.figures() for kind, result in results.items()]
+    rows = [{"kind": kind} | result.figures() for kind, result in results.items()]
     cells = [
         [f"{value:.2f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows
     ]

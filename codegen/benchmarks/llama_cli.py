@@ -24,7 +24,7 @@ class LlamaCli:
         found = shutil.which(program.absolute()) or shutil.which(program)
         if not found:
             raise RowloomError(f"{program}: no such program; give the path of a peer's program")
-        self.program = Path(found)
+        self.program = Path(found).absolute()
         finished = self._call(["--help"])
         self._help = finished.stdout + finished.stderr
         if "--top-k" not in self._help:
@@ -42,7 +42,7 @@ class LlamaCli:
             found += [(*repack, "--spec-type", kind) for kind in kinds]
             if draft:
                 kind = "draft-simple" if "draft-simple" in self._help else "draft:n_max=3"
-                found.append((*repack, "--spec-type", kind, "-md", str(draft)))
+                found.append((*repack, "--spec-type", kind, "-md", str(draft.absolute())))
         return found
 
     def answer(
@@ -57,7 +57,7 @@ class LlamaCli:
     ) -> tuple[int, float]:
         """The tokens of the answer to a raw prompt, and the seconds that they took."""
         values = {
-            "-m": model,
+            "-m": model.absolute(),
             "-n": limit,
             "-c": context,
             "-t": threads,
@@ -80,6 +80,11 @@ class LlamaCli:
         raise PeerFailure(finished.stderr.strip().rpartition("\n")[2] or "it gave no timings")
 
     def _call(self, arguments: list[str]) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(
-            [self.program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
-        )
+        with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs
+            return subprocess.run(
+                [self.program, *arguments],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+            )

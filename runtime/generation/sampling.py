@@ -123,7 +123,7 @@ class Sampler:
         """The likeliest tokens, in no order, and their logits."""
         count = least if self._is_greedy else self.settings.top_k
         if count == 1:
-            tokens = logits.argmax(keepdims=True)
+            tokens = np.array([logits.argmax()])
         elif 0 < count < logits.size:
             tokens = _largest(logits, count)
         else:
@@ -132,17 +132,17 @@ class Sampler:
 
     def _kept(self, values: NDArray[np.float32]) -> NDArray[np.intp]:
         """The places of the logits that top-p and min-p leave."""
-        settings, best = self.settings, values.argmax(keepdims=True)
-        top = values[best[0]]
+        settings, best = self.settings, values.argmax()
+        top = values[best]
         if not math.isfinite(top):
             raise RowloomError("the model's output is not finite; its weights are damaged, so get it again")
         if self._is_greedy:
-            return best
+            return np.array([best])
         odds = np.exp(values - top)
         total = float(odds.sum())
         # Tokens below this floor cannot add up to the share that top-p discards, so they need no sorting.
         floor = min(1.0, (1 - settings.top_p) * total / odds.size)
-        (kept,) = (odds >= max(settings.min_p, floor)).nonzero()
+        kept: NDArray[np.intp] = (odds >= max(settings.min_p, floor)).nonzero()[0]
         if settings.top_p < 1 and kept.size > 1:
             odds = odds[kept]
             ranked = np.sort(odds)[::-1]
@@ -179,7 +179,8 @@ def _largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     maxima, rest = np.maximum.reduce(logits[:whole].reshape(-1, GROUPS)), logits[whole:]
     if rest.size:
         np.maximum(maxima[: rest.size], rest, out=maxima[: rest.size])
-    pool = (np.arange(0, logits.size, GROUPS)[:, None] + maxima.argpartition(-count)[-count:]).ravel()
+    groups = maxima.argpartition(-count)[-count:]
+    pool: NDArray[np.intp] = (np.arange(0, logits.size, GROUPS)[:, None] + groups).ravel()
     if rest.size:
         pool = pool[pool < logits.size]
     return pool[logits[pool].argpartition(-count)[-count:]]

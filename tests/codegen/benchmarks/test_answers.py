@@ -8,6 +8,7 @@ from tiny_models import write_talking_model
 # Answers as ik_llama.cpp's llama-cli does. Only its suffix drafter is fast, and only on edits.
 PEER = f"""#!{sys.executable} -IS
 import sys
+open("main.log", "w")
 if "--help" in sys.argv:
     sys.exit("--top-k --spec-type none, ngram-mod, suffix")
 if "ngram-mod" in sys.argv:
@@ -30,7 +31,8 @@ def bench(tmp_path, codegen):
     return bench
 
 
-def test_each_kind_is_compared_with_the_peer_setting_that_suits_it(bench, tmp_path):
+def test_each_kind_is_compared_with_the_peer_setting_that_suits_it(bench, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     peer = tmp_path / "llama-cli"
     peer.write_text(PEER)
     peer.chmod(0o755)
@@ -39,6 +41,7 @@ def test_each_kind_is_compared_with_the_peer_setting_that_suits_it(bench, tmp_pa
     found = [(row["kind"], row["answers"], row["tokens"], row["peer t/s"]) for row in rows]
     assert found == [("edit", 2, 16, 200), ("chat", 2, 16, 50), ("all", 4, 32, pytest.approx(200 / 3))]
     assert rows[0]["fastest peer setting"].endswith("suffix") and len(rows[0]["peers"]) == 2
+    assert not (tmp_path / "main.log").exists()
 
 
 def test_plain_text_has_a_prompt_on_each_line(bench):
