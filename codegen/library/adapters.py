@@ -1,5 +1,6 @@
 """Adapters: libraries that another runtime preloads to run its hot path on our kernels."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -26,7 +27,8 @@ class Adapter:
         return f"lib{self.library}.so"
 
     def unreadable_types(self, file: GgufFile) -> list[str]:
-        return sorted({tensor.type.name for tensor in file.tensors.values()}.difference(self.host_types))
+        names = {tensor.type.name for tensor in file.tensors.values() if tensor.type.known}
+        return sorted(names.difference(self.host_types))
 
 
 ADAPTERS = (
@@ -73,4 +75,8 @@ def formats_for_hosts(file: GgufFile, adapters: Iterable[Adapter]) -> list[str]:
             able = [other.host for other in ADAPTERS if not other.unreadable_types(file)]
             advice = f"run it with {able[0]}, or use another file" if able else "use another file"
             raise file.error(f"{adapter.host} cannot read its {', '.join(types)} tensors; {advice}")
+    if unknown := sorted({tensor.type.name for tensor in file.tensors.values() if not tensor.type.known}):
+        warnings.warn(
+            f"the model has tensors of {', '.join(unknown)}, which only a newer host may read", stacklevel=2
+        )
     return sorted({TRIAL_FORMAT, *(tensor.type.name for tensor in file.tensors.values())} & FORMATS.keys())

@@ -31,9 +31,9 @@ def run_passing_signals(command: Sequence[str], environment: Mapping[str, str]) 
 
     child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_child)
     while child.poll() is None:
-        received = signal.sigwaitinfo(awaited)
+        received = signal.sigtimedwait(awaited, 1)  # a library's thread may have swallowed the SIGCHLD
         # A terminal signals the command itself, and llama.cpp takes a second Ctrl-C to mean "quit at once".
-        if received.si_signo != signal.SIGCHLD and received.si_code != SI_KERNEL:
+        if received and received.si_signo != signal.SIGCHLD and received.si_code != SI_KERNEL:
             child.send_signal(received.si_signo)
     return child.returncode
 

@@ -18,11 +18,15 @@ def exec(
     model: ModelOption = None,
     require: Annotated[bool, Option("--require", help="Fail unless the program ran on the kernels.")] = False,
     target: TargetOption = "native",
+    kernels: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Use this folder from `codegen build --adapter`, and compile nothing."),
+    ] = None,
 ) -> None:
     """Run llama.cpp or another ggml program on the kernels. With -m, build only that model's formats."""
     if not shutil.which(command[0]):  # refused before the wait for the kernels
         raise RowloomError(f"{command[0]}: no such program")
-    environment = preloading(_build_adapters(model, target))
+    environment = preloading(_adapters_in(kernels) if kernels else _build_adapters(model, target))
     if not require:
         replace_process(command, environment)
 
@@ -35,6 +39,14 @@ def exec(
     if status == 0 and not engaged:
         raise RowloomError(f"{command[0]} ran no model on the kernels, and --require was given")
     exit_as(status)
+
+
+def _adapters_in(folder: Path) -> list[Path]:
+    if found := sorted(folder.absolute().glob("librowloom-*.so")):
+        return found
+    raise RowloomError(
+        f"{folder} has no adapter; make one with `codegen build --adapter llama.cpp --out {folder}`"
+    )
 
 
 def _build_adapters(model: str | None, target: str) -> list[Path]:

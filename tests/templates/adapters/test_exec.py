@@ -60,6 +60,12 @@ def test_signals_reach_the_command(model, options):
         assert process.wait() == 9
 
 
+def test_a_built_folder_is_used_as_it_is(adapters, native_build, model, codegen):
+    done = execute(model, ["--kernels", adapters], "printenv", "LD_PRELOAD")
+    assert done.stdout == f"{adapters}/librowloom-ik.so:{adapters}/librowloom-llama.so\n"
+    assert "has no adapter" in codegen("exec", "--kernels", native_build, "--", "true", status=1)
+
+
 def test_require_fails_if_no_model_ran(model):
     done = execute(model, ["--require"], "true")
     assert done.returncode == 1 and "true ran no model on the kernels" in done.stderr
@@ -89,6 +95,11 @@ def test_a_build_passes_over_types_without_kernels(codegen, tmp_path):
         "build", "--adapter", "llama.cpp,ik_llama.cpp", "-m", write_gguf(tmp_path / "m", {}, tensors)
     )
     assert {"F32", "Q8_0"} <= set(json.loads(Path(folder.strip(), "manifest.json").read_text())["formats"])
+
+
+def test_a_type_that_is_newer_than_rowloom_is_left_to_the_host_with_a_warning(tmp_path):
+    done = execute(write_gguf(tmp_path / "new.gguf", {}, {"a": (77, (32,), bytes(32))}), [], "true")
+    assert done.returncode == 0 and "warning: the model has tensors of unknown type 77" in done.stderr
 
 
 @pytest.mark.parametrize(
