@@ -67,9 +67,17 @@ def why_untouched(tensor: TensorStream, architecture: str) -> str:
     if architecture in _KEPT_IN_ARCHITECTURE:
         kept[f"too sensitive in {architecture}"] = _KEPT_IN_ARCHITECTURE[architecture]
     for role, pattern in kept.items():
-        if re.search(rf"(^|\.)({pattern})(\.\d+)?\.weight$", tensor.name):
+        if _is_named(pattern, tensor.name):
             return role
     return ""
+
+
+def is_convolution(name: str) -> bool:
+    return _is_named(_KEPT["a convolution"], name)
+
+
+def _is_named(pattern: str, name: str) -> bool:
+    return bool(re.search(rf"(^|\.)({pattern})(\.\d+)?\.weight$", name))
 
 
 def holds_experts(tensor: TensorStream) -> bool:

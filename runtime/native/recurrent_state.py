@@ -78,8 +78,10 @@ class RecurrentState:
         self._source, source.unsure_until = source, -1
         commit = position + 1
         if is_prompt:
-            # Chat templates often change the last tokens of a prompt, once it has its answer.
-            commit = (end if continues else end - REWIND_MARGIN - 1) // CHUNK * CHUNK
+            # Chat templates often change a prompt's last tokens once it has its answer, so its state stops
+            # short of them. Between two batches, though, the same step may have to start again.
+            between_batches = continues and end % CHUNK == 0
+            commit = end if between_batches else (end - REWIND_MARGIN - 1) // CHUNK * CHUNK
         newest = _State(commit, unsure_until=position) if commit > source.position else source
         if is_prompt:
             if not self._in_prompt:

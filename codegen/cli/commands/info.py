@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from rowloom.codegen import build
 from rowloom.codegen.cli import options
+from rowloom.codegen.files.roles import is_convolution
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.machine import find_targets
 from rowloom.codegen.library.records.store import nearest, stored_records
@@ -70,6 +71,8 @@ def _kernel(file: GgufFile, tensor: StoredTensor, kernels: Kernels, repack: bool
         return "none"
     if len(tensor.shape) == 1:
         return f"{kernels.target} vector"
+    if is_convolution(tensor.name):
+        return f"{kernels.target} convolution"
     if tensor.name == "token_embd.weight" and "output.weight" in file.tensors:
         return f"{kernels.target} look-up, {tensor.type.name}"
     cols, rows = tensor.shape[:2]

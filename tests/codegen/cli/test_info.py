@@ -14,6 +14,7 @@ def test_info_names_each_tensors_kernel(codegen, kernels, tmp_path):
     tensors = {
         "blk.0.attn_q.weight": (8, (128, 128), bytes(128 * 4 * 34)),
         "output.weight": (8, (128, 301), bytes(301 * 4 * 34)),
+        "blk.0.ssm_conv1d.weight": np.zeros((128, 4), np.float32),
         "extra.weight": (26, (2, 2), bytes(16)),
     }
     path = write_model(tmp_path / "model.gguf", tensors=tensors)
@@ -34,4 +35,5 @@ def test_info_names_each_tensors_kernel(codegen, kernels, tmp_path):
         == f"{target} int8 matmul, Q8_0"
     )
     assert table["token_embd.weight"][2] == f"{target} look-up, F32"
+    assert table["blk.0.ssm_conv1d.weight"][2] == f"{target} convolution"
     assert table["extra.weight"][2] == "none"
