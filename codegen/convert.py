@@ -8,6 +8,7 @@ import numpy as np
 
 from rowloom.codegen.files.choices import TypeChoice
 from rowloom.codegen.files.metadata import ARCHITECTURE, Metadata, type_metadata
+from rowloom.codegen.files.model_outline import ModelOutline
 from rowloom.codegen.files.retyping import quantized_tensors
 from rowloom.codegen.files.roles import why_untouched
 from rowloom.codegen.files.stream import Bytes, TensorStream
@@ -55,19 +56,18 @@ def convert(
     inputs = [*folder.iterdir(), *(folder / shard for shard in shard_names(folder, config.json))]
     check_output(out, force, filter(Path.exists, inputs))
 
-    if recipe:
-        choices, kind = recipe.choose(tensors, architecture), recipe.kind
-    else:
-        choices = [TypeChoice(tensor, tensor.type) for tensor in tensors]
-        kind = max(tensors, key=lambda tensor: tensor.size).type
     metadata: Metadata = {
         ARCHITECTURE: architecture,
         "general.type": "model",
         "general.name": checkpoint.name,
     }
-    write_gguf(
-        out, metadata | type_metadata(kind) | described, quantized_tensors(choices, {}), force, threads
-    )
+    if recipe:
+        choices, file_type = recipe.choose(ModelOutline(tensors, metadata | described)), recipe.mix.file_type
+    else:
+        choices = [TypeChoice(tensor, tensor.type) for tensor in tensors]
+        file_type = max(tensors, key=lambda tensor: tensor.size).type.file_type
+    metadata |= type_metadata(file_type) | described
+    write_gguf(out, metadata, quantized_tensors(choices, {}), force, threads)
     return choices
 
 

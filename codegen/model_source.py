@@ -12,7 +12,7 @@ from rowloom.codegen.system.atomic import write_whole
 from rowloom.codegen.system.home import cache_dir
 from rowloom.codegen.system.paths import user_path
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf.tensor_types import tensor_type
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 from rowloom.runtime.native.version import source_digest
 
 DEFAULT_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,29 +91,31 @@ def _look_up(remote: re.Match[str], record: Path) -> list[Path]:
 
 def _converted(repository: str, quant: str | None) -> Path:
     """The repository's weights as a GGUF file in the cache, made by this version of the converter."""
-    kind = tensor_type(quant or DEFAULT_TYPE)
-    path = cache_dir() / "models" / f"{repository.replace('/', '--')}-{kind.name}.gguf"
-    if not _is_current(path):
+    type = (quant or DEFAULT_TYPE).upper()
+    path = cache_dir() / "models" / f"{repository.replace('/', '--')}-{type}.gguf"
+    if not _is_current(path, type):
         from filelock import FileLock
 
         from rowloom.codegen.convert import convert
+        from rowloom.codegen.files.mixes import find_mix
 
+        find_mix(type)  # refuses an unknown type before a lock file is named after it
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if not _is_current(path):  # unless another process has just made it
-                convert(repository, path, kind.name, force=True)
-                write_whole(path.with_suffix(".stamp"), _stamp(path))
+            if not _is_current(path, type):  # unless another process has just made it
+                convert(repository, path, type, force=True)
+                write_whole(path.with_suffix(".stamp"), _stamp(path, type))
     return path
 
 
-def _is_current(path: Path) -> bool:
+def _is_current(path: Path, type: str) -> bool:
     try:
-        return path.with_suffix(".stamp").read_bytes() == _stamp(path)
+        return path.with_suffix(".stamp").read_bytes() == _stamp(path, type)
     except FileNotFoundError:
         return False
 
 
-def _stamp(path: Path) -> bytes:
-    """Changes with the converter, and when anything else cuts or rewrites the file."""
-    status = path.stat()
-    return f"{source_digest(*CONVERTER)} {status.st_size} {status.st_mtime_ns}\n".encode()
+def _stamp(path: Path, type: str) -> bytes:
+    """Changes with the converter, with a user's format, and when anything else cuts or rewrites the file."""
+    status, definition = path.stat(), TYPES_BY_NAME[type].definition if type in TYPES_BY_NAME else None
+    return f"{source_digest(*CONVERTER)} {definition} {status.st_size} {status.st_mtime_ns}\n".encode()

@@ -7,29 +7,24 @@ from dataclasses import dataclass, replace
 
 from rowloom.codegen.files.choices import TypeChoice
 from rowloom.codegen.files.imatrix import Floats, ImportanceMatrix
-from rowloom.codegen.files.metadata import ARCHITECTURE, stored_metadata, type_metadata
+from rowloom.codegen.files.metadata import MIXTURE_KEY, stored_metadata, type_metadata
+from rowloom.codegen.files.mixes import Mix, find_mix
+from rowloom.codegen.files.model_outline import EMBEDDING, OUTPUT, ModelOutline
 from rowloom.codegen.files.patterns import name_pattern
 from rowloom.codegen.files.relayout import base_type
 from rowloom.codegen.files.retyping import quantized_tensors
-from rowloom.codegen.files.roles import holds_experts, why_not_interleaved, why_untouched
+from rowloom.codegen.files.roles import why_untouched
 from rowloom.codegen.files.stream import FLOATS, TensorStream
+from rowloom.codegen.files.writable import fitted, laid_out_like, writable_type
 from rowloom.codegen.files.writer import write_gguf
 from rowloom.codegen.system.atomic import check_output
 from rowloom.codegen.system.paths import user_path
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
-from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, TYPES_BY_NAME, TensorType
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, TensorType
 from rowloom.schedules.formats import FORMATS
 
-_BASE_TYPES = ("BF16", "Q8_0", "Q6_0", "Q5_0", "Q4_0", "IQ4_NL", "MXFP4")
-MODEL_TYPES = (
-    *(name for base in _BASE_TYPES for name in (base, INTERLEAVED_FORM[base].name)),
-    *("Q8_K_R8", "Q8_K_R16", "F16", "F32"),
-)
-TENSOR_TYPES = (*MODEL_TYPES, "Q6_K", "Q6_K_R4")
-Q8_0, Q6_K, MXFP4 = TYPES_BY_NAME["Q8_0"], TYPES_BY_NAME["Q6_K"], TYPES_BY_NAME["MXFP4"]
-EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
-MANY_EXPERTS = 4  # beside so many experts, 8-bit keys and values cost almost nothing
+MXFP4 = TYPES_BY_NAME["MXFP4"]
 
 
 @dataclass(frozen=True)
@@ -45,18 +40,21 @@ class Recipe:
     allow_requantize: bool = False
 
     def __post_init__(self) -> None:
-        _writable(self.type, MODEL_TYPES)
+        find_mix(self.type)
         self._rules(tied=False)
 
     @property
-    def kind(self) -> TensorType:
-        return _writable(self.type)
+    def mix(self) -> Mix:
+        return find_mix(self.type)
 
-    def choose(self, tensors: Sequence[TensorStream], architecture: str) -> list[TypeChoice]:
+    def choose(self, model: ModelOutline) -> list[TypeChoice]:
         """The type of each of a model's tensors."""
-        tied = all(tensor.name != OUTPUT for tensor in tensors)
-        rules = self._rules(tied)
-        experts = max((tensor.matrices for tensor in tensors if holds_experts(tensor)), default=1)
+        mix, rules, tensors, architecture = (
+            self.mix,
+            self._rules(model.tied),
+            model.tensors,
+            model.architecture,
+        )
         for pattern, _ in rules[len(rules) - len(self.tensor_types) :]:
             if not any(pattern.search(tensor.name) for tensor in tensors):
                 raise RowloomError(f"no tensor's name matches {pattern.pattern!r}; --dry-run lists the names")
@@ -67,11 +65,11 @@ class Recipe:
             if self.leave_output_tensor and tensor.name == OUTPUT:
                 return TypeChoice(tensor, tensor.type, "left as asked")
             if asked := next((kind for pattern, kind in rules if pattern.search(tensor.name)), None):
-                return _fitted(TypeChoice(tensor, asked, "as asked"))
+                return fitted(TypeChoice(tensor, asked, "as asked"))
             if architecture == "gpt-oss" and base_type(tensor.type) == MXFP4 and not self.allow_requantize:
                 # Its experts were published in MXFP4, so even its "BF16" files hold them that way.
-                return _fitted(TypeChoice(tensor, _laid_out_like(self.kind, MXFP4), "published in MXFP4"))
-            return _fitted(self._usual(tensor, tensor.name == (EMBEDDING if tied else OUTPUT), experts))
+                return fitted(TypeChoice(tensor, laid_out_like(mix.type, MXFP4), "published in MXFP4"))
+            return fitted(TypeChoice(tensor, mix.type) if self.pure else mix.choose(tensor, model))
 
         return [self._allowed(choose_one(tensor)) for tensor in tensors]
 
@@ -81,25 +79,15 @@ class Recipe:
             (f"per_layer_{EMBEDDING}", self.token_embedding_type),
             (EMBEDDING if tied else OUTPUT, self.output_tensor_type),
         ]
-        rules = [(re.compile(f"^{re.escape(name)}$"), _writable(kind)) for name, kind in named if kind]
+        rules = [(re.compile(f"^{re.escape(name)}$"), writable_type(kind)) for name, kind in named if kind]
         for rule in self.tensor_types:
             pattern, _, kind = rule.rpartition("=")
             if not pattern:
                 raise RowloomError(
                     f"{rule!r} names no type for tensors; write PATTERN=TYPE, as in attn_v=Q8_0"
                 )
-            rules.append((name_pattern(pattern), _writable(kind)))
+            rules.append((name_pattern(pattern), writable_type(kind)))
         return rules
-
-    def _usual(self, tensor: TensorStream, is_output: bool, experts: int) -> TypeChoice:
-        kind = self.kind
-        if self.pure or kind.block_bytes >= kind.block_columns:
-            return TypeChoice(tensor, kind)
-        if is_output:
-            return TypeChoice(tensor, _laid_out_like(kind, Q6_K), "the output needs more bits")
-        if experts >= MANY_EXPERTS and tensor.name.endswith(("attn_k.weight", "attn_v.weight")):
-            return TypeChoice(tensor, _laid_out_like(kind, Q8_0), "small beside the experts")
-        return TypeChoice(tensor, kind)
 
     def _allowed(self, choice: TypeChoice) -> TypeChoice:
         source = base_type(choice.tensor.type)
@@ -126,13 +114,14 @@ def quantize(
     force: bool = False,
     threads: int | None = None,
 ) -> list[TypeChoice]:
-    """Write `out` and return what became of each tensor. `recipe` may be just the name of a type."""
+    """Write `out` and return what became of each tensor. `recipe` may be just the name of a type or a mix."""
     source, out = user_path(source), user_path(out)
     recipe = Recipe(recipe) if isinstance(recipe, str) else recipe
     matrix = ImportanceMatrix.read(user_path(imatrix)) if imatrix else None
     with GgufFile.open(source) as file:
         tensors = [TensorStream.of_stored(tensor) for tensor in file.tensors.values()]
-        choices = recipe.choose(tensors, file.text(ARCHITECTURE, ""))
+        metadata = stored_metadata(file)
+        choices = recipe.choose(ModelOutline(tensors, metadata, guided=matrix is not None))
         if not choices:
             raise RowloomError(f"{source} has no tensors; give a model's file")
         importance = _importance(choices, matrix) if matrix else {}
@@ -141,7 +130,8 @@ def quantize(
         if dry_run:
             return choices
         check_output(out, force, [*file.paths, matrix.path] if matrix else file.paths)
-        metadata = stored_metadata(file) | type_metadata(recipe.kind)
+        metadata.pop(MIXTURE_KEY, None)  # of the weights that these replace
+        metadata |= type_metadata(recipe.mix.file_type)
         if matrix:
             metadata = {
                 key: value for key, value in metadata.items() if not key.startswith("quantize.imatrix.")
@@ -149,33 +139,6 @@ def quantize(
             metadata |= matrix.metadata()
         write_gguf(out, metadata, quantized_tensors(choices, importance), force, threads)
     return choices
-
-
-def _writable(name: str, choices: Sequence[str] = TENSOR_TYPES) -> TensorType:
-    if name.upper() not in choices:
-        raise RowloomError(
-            f"cannot quantize to {name}; choose one of {', '.join(choices)}, "
-            "or quantize with llama.cpp's llama-quantize and then run `codegen repack`"
-        )
-    return TYPES_BY_NAME[name.upper()]
-
-
-def _laid_out_like(model: TensorType, base: TensorType) -> TensorType:
-    return INTERLEAVED_FORM[base.name] if model.interleave > 1 else base
-
-
-def _fitted(choice: TypeChoice) -> TypeChoice:
-    """Fall back to the nearest type that the tensor's shape and use allow."""
-    tensor, kind = choice.tensor, choice.type
-    columns = base_type(kind).block_columns
-    if tensor.cols % columns:
-        reason = f"columns are no multiple of {columns}"
-        if columns > Q8_0.block_columns:
-            return _fitted(TypeChoice(tensor, _laid_out_like(kind, Q8_0), reason))
-        return TypeChoice(tensor, tensor.type, reason)
-    if kind.interleave > 1 and (reason := why_not_interleaved(tensor, kind)):
-        return TypeChoice(tensor, base_type(kind) if kind.base else Q8_0, reason)
-    return choice
 
 
 def _importance(choices: Sequence[TypeChoice], matrix: ImportanceMatrix) -> dict[str, Floats]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rowloom.codegen.files.choices import TypeChoice
-from rowloom.codegen.files.metadata import ARCHITECTURE, FILE_TYPE, Metadata, stored_metadata
+from rowloom.codegen.files.metadata import ARCHITECTURE, FILE_TYPE, MIXTURE_KEY, Metadata, stored_metadata
 from rowloom.codegen.files.patterns import name_pattern
 from rowloom.codegen.files.relayout import kernels_for, repacked
 from rowloom.codegen.files.roles import why_not_interleaved, why_untouched
@@ -19,9 +19,8 @@ from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, TYPES_BY_NAME
 
-# Mixtures such as Q4_K_S share their interleaved file type with Q4_K_M, so a key remembers them for --undo.
-MIXTURES = {11: "Q3_K", 13: "Q3_K", 14: "Q4_K", 16: "Q5_K", 21: "Q2_K"}
-MIXTURE_KEY = "repack.base_file_type"
+# The main types of the mixes that have a file type of their own.
+MIXTURES = {11: "Q3_K", 13: "Q3_K", 14: "Q4_K", 16: "Q5_K", 21: "Q2_K", 146: "IQ3_K"}
 
 
 def repack(

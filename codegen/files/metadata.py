@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.gguf.header import ARRAY, SCALAR_CODES, STRING
-from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME, TensorType
+from rowloom.runtime.gguf.tensor_types import TYPES_BY_NAME
 
 Value = str | list[str] | np.generic | NDArray[Any]
 Metadata = dict[str, Value]
 
 ARCHITECTURE = "general.architecture"
 FILE_TYPE = "general.file_type"
+# Mixes such as Q4_K_S share their interleaved file type with Q4_K_M, so `repack` remembers them for --undo.
+MIXTURE_KEY = "repack.base_file_type"
 NUMBER_IDS = {np.dtype(code): type_id for type_id, code in SCALAR_CODES.items()}
 
 
@@ -28,9 +30,9 @@ def stored_metadata(file: GgufFile) -> Metadata:
     return {key: typed(file.metadata[key], file.metadata_types[key][-1]) for key in keys}
 
 
-def type_metadata(kind: TensorType) -> Metadata:
+def type_metadata(file_type: int | None) -> Metadata:
     # Q8_K_R16 has no file type of its own.
-    label = kind.file_type if kind.file_type is not None else TYPES_BY_NAME["Q8_K_R8"].file_type
+    label = file_type if file_type is not None else TYPES_BY_NAME["Q8_K_R8"].file_type
     return {FILE_TYPE: np.uint32(label or 0), "general.quantization_version": np.uint32(2)}
 
 

@@ -12,10 +12,12 @@ from rowloom.codegen.files.quantizer_library import Job, load_quantizers
 from rowloom.codegen.files.stream import FLOATS, Bytes, TensorStream
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import TensorType
+from rowloom.runtime.memory import reserve
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.quantizers import TILE_ROWS
+from rowloom.schedules.quantizers import SCRATCH_BYTES, TILE_ROWS
 
 MAX_COLUMNS = 1 << 24  # kernels index a tile's bytes with 32 bits
+MAX_SEARCHED_COLUMNS = 1 << 18  # a format with a row header has its whole rows in scratch memory
 INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 
 
@@ -30,12 +32,13 @@ class Quantizers:
         self, tensor: TensorStream, kind: TensorType, importance: Floats | None = None
     ) -> TensorStream:
         """`importance` is [experts, columns]."""
-        if tensor.cols > MAX_COLUMNS:
-            raise RowloomError(f"{tensor.name} has {tensor.cols} columns, over the limit of {MAX_COLUMNS}")
-        format, kernel = (
-            FORMATS[kind.name],
-            self._kernels[tensor.type.name, kind.name, importance is not None],
-        )
+        format = FORMATS[kind.name]
+        limit = MAX_SEARCHED_COLUMNS if format.header_bytes else MAX_COLUMNS
+        if tensor.cols > limit:
+            raise RowloomError(
+                f"{tensor.name} has {tensor.cols} columns, over {kind.name}'s limit of {limit}"
+            )
+        kernel = self._kernels[tensor.type.name, kind.name, importance is not None]
         # Plain floats have no blocks, so rows of any length can be cut anew into rows that fit.
         cols = format.columns if kind.name in FLOATS else tensor.cols
         blocks, tile_bytes = cols // format.columns, TILE_ROWS * tensor.type.row_bytes(cols)
@@ -48,14 +51,11 @@ class Quantizers:
                 if importance is None
                 else importance[rows.start // tensor.matrix_rows]
             )
-            out, failed = (
-                np.empty(tiles * TILE_ROWS * kind.row_bytes(cols), np.uint8),
-                np.empty(TILE_ROWS, np.int32),
-            )
-            words = self._words(out.size + tiles * TILE_ROWS * blocks)
-            kernel(
-                *(array.ctypes.data for array in (whole_tiles, weights, words, out, failed)), tiles, blocks
-            )
+            out = np.empty(tiles * TILE_ROWS * kind.row_bytes(cols), np.uint8)
+            failed = np.zeros(TILE_ROWS, np.int32)
+            scratch = self._own_scratch(SCRATCH_BYTES * (cols if format.header_bytes else format.columns))
+            arrays = whole_tiles, weights, scratch, out, failed
+            kernel(*(array.ctypes.data for array in arrays), tiles, blocks)
             if failed.any():
                 _check_finite(tensor, data, rows)
                 raise RowloomError(f"{tensor.name} has a weight too large for {kind.name}; keep it in BF16")
@@ -63,11 +63,12 @@ class Quantizers:
 
         return tensor.transformed(kind, quantize)
 
-    def _words(self, count: int) -> Bytes:
-        if len(getattr(self._scratch, "words", ())) < 4 * count:
-            self._scratch.words = np.empty(4 * count, np.uint8)
-        words: Bytes = self._scratch.words
-        return words
+    def _own_scratch(self, size: int) -> Bytes:
+        """This thread's. Only the pages that a kernel touches take memory."""
+        if len(getattr(self._scratch, "bytes", ())) < size:
+            self._scratch.bytes = reserve(size, "the quantiser", "ask for fewer threads with -t")
+        scratch: Bytes = self._scratch.bytes
+        return scratch
 
 
 def checked(tensor: TensorStream) -> TensorStream:

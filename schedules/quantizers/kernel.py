@@ -1,155 +1,201 @@
-"""The quantiser of one format: transpose a tile of rows, choose its codes, pack them and place them."""
+"""The quantiser of one format: transpose a tile of rows, search for its quantities, and pack them."""
 
-from functools import reduce
-from operator import or_
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from operator import xor
 from typing import Any
 
-from tvm import s_tir, te, tirx
+from tvm import te, tirx
 
 from rowloom.schedules.formats import Format
-from rowloom.schedules.quantizers import TILE_ROWS
-from rowloom.schedules.quantizers.packing import PackedField, Part, packed_fields
-from rowloom.schedules.quantizers.search import is_not_finite, per_block, quantities
+from rowloom.schedules.quantizers import SCRATCH_BYTES, TILE_ROWS
+from rowloom.schedules.quantizers.packing import WORD_BYTES, Word, packed_words
+from rowloom.schedules.quantizers.rounding import is_not_finite, narrowed, widened
+from rowloom.schedules.quantizers.search import Search
+from rowloom.schedules.quantizers.structure import WHOLE_ROW, structure_of
+from rowloom.schedules.quantizers.tile import Tile, Values, integers
 from rowloom.schedules.targets import Target
-from rowloom.schedules.targets.portable import Portable
-from rowloom.schedules.tir.intrinsics import in_registers
-from rowloom.schedules.tir.lowering import Kernel, Stage, View
-from rowloom.schedules.tir.vectors import Expr, constant, shift_right, view_as
+from rowloom.schedules.tir.lowering import Kernel, Loop, Parameters, Stage, View
+from rowloom.schedules.tir.vectors import Expr, Statements, shift_right, shim, typed, view_as, zipped
 
 PARAMETERS = (
-    "const void *x, const float *importance, int32_t *words, uint8_t *out, int32_t *failed, "
+    "const void *x, const float *importance, int32_t *scratch, uint8_t *out, int32_t *failed, "
     "int32_t tiles, int32_t blocks"
 )
+FLOATS, INTEGERS = typed("float32", TILE_ROWS), typed("int32", TILE_ROWS)
 
 
 def quantizer(target: Target, source: Format, format: Format, guided: bool) -> Kernel:
     """`x` is `tiles` * TILE_ROWS rows of `blocks` blocks, and `importance` has a value for each column.
 
-    `words` is scratch. `failed` is set if a weight is not finite, or too large for the format.
-    `guided` widens the search, for an `importance` that is not all ones.
+    `failed` has TILE_ROWS entries, which must start as zeros. One is set if a weight is not finite, or too
+    large for the format. `guided` widens the search, for an `importance` that is not all ones.
     """
-    fields = packed_fields(format)
-    words = [word for field in fields for word in field.words]
-    stages = [_encode(source, format, words, target, guided), _check(len(words))]
-    first = 0
-    for field in fields:
-        stages.append(_place(format, field, first, len(words)))
-        first += len(field.words)
-    return Kernel("quantize", PARAMETERS, stages)
+    # A header holds what a row's blocks share, so they are searched together. Other blocks stand alone.
+    by_row = format.header_bytes > 0
+    blocks, block = te.var("blocks"), te.var("block")
+    tile = Tile(target, blocks * format.columns if by_row else format.columns)
+    x = Values(te.placeholder((tile.columns,), FLOATS, "x"), 1)
+    importance = te.placeholder((tile.columns,), "float32", "importance")
+    if format.scheme.code:
+        search = Search(tile, structure_of(format), x, importance, guided)
+        stored, failed = search.stored, search.failed
+    else:
+        stored, failed = _rounded_floats(tile, x, format.locate("v", 0).kind)
+
+    function, placed = tile.scheduled([x.tensor, importance], [*stored.values(), failed])
+    starts = _scratch_starts([x, *placed], format.columns)
+    views = {name: View("scratch", start(blocks)) for name, start in starts.items()}
+    views["importance"] = View("importance", 0 if by_row else block * format.columns)
+
+    def first_column(parameters: Parameters) -> Expr:
+        """Of the block, among the columns that are searched together."""
+        return parameters["block"] * format.columns if by_row else 0
+
+    def transpose(parameters: Parameters) -> list[Any]:
+        return _transposed(target, source, format.columns, first_column(parameters), parameters)
+
+    def pack(parameters: Parameters) -> list[Any]:
+        declarations: list[Any] = []
+        scratch, flags = (_buffer(parameters[name], INTEGERS, declarations) for name in ("scratch", "failed"))
+
+        def read(values: Values, column: int) -> Expr:
+            start = starts[values.tensor.name](parameters["blocks"])
+            return scratch[start + values.index(first_column(parameters) + column)]
+
+        spans = {name: values.span or format.columns for name, values in stored.items()}
+        words = packed_words(format, spans)
+        packing = _packed(format, words, lambda name, column: read(stored[name], column), parameters)
+        return [*declarations, tirx.BufferStore(flags, flags[0] | read(failed, 0), [0]), *packing]
+
+    load, compute, store = (list[Any]([step, _fence]) for step in (transpose, Stage(function, views), pack))
+    if by_row:
+        body = [Loop("block", "blocks", load), *compute, Loop("block", "blocks", store)]
+    else:
+        body = [Loop("block", "blocks", [*load, *compute, *store])]
+    steps: list[Any] = [partial(_cleared, format), _fence, *body]
+    return Kernel("quantize", PARAMETERS, [Loop("tile", "tiles", steps)])
 
 
-def _widen(kind: str, stored: Expr, primitives: Portable) -> Expr:
-    if kind == "f16":
-        return primitives.half_to_float(stored.astype("uint16"))
-    return view_as("float32", stored.astype("int32") << 16 if kind == "bf16" else stored)
+def _fence(_: Parameters) -> list[Any]:
+    """TVM tells LLVM that buffers never overlap, but the steps see one memory through several."""
+    source = """
+        define i32 @fence() {
+          call void asm sideeffect "", "~{memory}"()
+          ret i32 0
+        }"""
+    return [tirx.Evaluate(shim("int32", "fence", source, pure=False))]
 
 
-def _rounded_floats(x: Any, format: Format, primitives: Portable) -> dict[str, Any]:
-    kind, k = format.locate("v", 0).kind, te.reduce_axis((0, format.columns))
-    narrow = {"f16": primitives.float_to_half, "bf16": primitives.float_to_bf16}.get(kind)
-
-    def rounded(at: Any, k: Expr) -> Expr:
-        return narrow(at(x, k)).astype("int32") if narrow else view_as("int32", at(x, k))
-
-    v = per_block(x, (format.columns,), "v", rounded)
-    overflow = per_block(
-        x, (), "overflow", lambda at: te.max(is_not_finite(_widen(kind, at(v, k), primitives)), k)
+def _rounded_floats(tile: Tile, x: Values, kind: str) -> tuple[dict[str, Values], Values]:
+    primitives = tile.target.primitives
+    v = tile.compute("v", 1, lambda k: narrowed(kind, x(k), primitives))
+    failed = tile.reduce(
+        "failed",
+        WHOLE_ROW,
+        1,
+        tirx.max,
+        integers(0),
+        lambda k: is_not_finite(widened(kind, v(k), primitives)),
     )
-    return {"v": v, "overflow": overflow}
+    return {"v": v}, failed
 
 
-def _encode(source: Format, format: Format, words: list[list[Part]], target: Target, guided: bool) -> Stage:
-    """Each row's words for each block, with one more that tells of overflow."""
-    tiles, blocks, columns = te.var("tiles"), te.var("blocks"), format.columns
-    kind, primitives = source.locate("v", 0).kind, target.primitives
-    x = te.placeholder((tiles, TILE_ROWS, blocks, columns), "int32" if kind == "f32" else "uint16", "x")
-    importance = te.placeholder((blocks, columns), "float32", "importance")
-    # Rows are copied first, since a power-of-two stride would put all their lines in one cache set.
-    rows = te.compute(
-        (tiles, blocks, TILE_ROWS, columns),
-        lambda t, b, row, k: _widen(kind, x(t, row, b, k), primitives),
-        "rows",
-    )
-    tile = te.compute((tiles, blocks, columns, TILE_ROWS), lambda t, b, k, row: rows[t, b, row, k], "tile")
-    is_float = format.scheme.code is None
-    stored = (
-        _rounded_floats(tile, format, primitives)
-        if is_float
-        else quantities(tile, importance, format, primitives, guided)
-    )
-
-    def word(at: Any, index: Expr) -> Expr:
-        picked = at(stored["overflow"])
-        for position, parts in enumerate(words):
-            bits = (shift_right(at(stored[p.quantity], p.index) & constant(p.mask), -p.shift) for p in parts)
-            picked = tirx.if_then_else(index == position, reduce(or_, bits), picked)
-        return picked
-
-    result = per_block(tile, (len(words) + 1,), "words", word)
-    sch = s_tir.Schedule(te.create_prim_func([x, importance, result]))
-    # A vector may only run along a buffer's last axis.
-    sch.transform_layout("rows", ("write", 0), lambda t, b, row, k: (t, b, row * columns + k))
-    _schedule_by_block(sch, target)
-    return Stage(sch.mod["main"])
-
-
-def _schedule_by_block(sch: Any, target: Target) -> None:
-    """Epilogue one block of a tile before starting the next, with everything between in the nearest cache."""
-    *inner, result = sch.get_child_blocks(sch.get_sblock("root"))
-    _, block_loop, word, lane = sch.get_loops(result)
-    for block in reversed(inner):
-        sch.compute_at(block, block_loop, preserve_unit_loops=True)
-        sch.set_scope(block, 0, "local")
-    sch.unroll(word)
-    sch.vectorize(lane)
-    for block in inner:
-        name, loops = sch.get(block).name_hint, sch.get_loops(block)
-        if sch.get(block).init is None:
-            sch.vectorize(sch.split(loops[-1], [None, TILE_ROWS])[-1] if name == "rows" else loops[-1])
-            if name == "fitted":
-                sch.unroll(loops[-2])
-            continue
-        *outer, lane, k = loops
-        if name == "moments":
-            # As many candidates at once as leave a quarter of the registers for their sums.
-            count = int(sch.get(outer[-2]).extent)
-            at_once = min(count, max(1, target.registers * target.lanes // (8 * TILE_ROWS)))
-            group, candidate = sch.split(outer[-2], [None, at_once])
-            unrolled = [candidate, outer[-1]]
-            sch.reorder(k, *unrolled, lane)
-            for loop in (group, *unrolled):
-                sch.unroll(loop)
+def _scratch_starts(placed: Sequence[Values], columns: int) -> Mapping[str, Callable[[Expr], Expr]]:
+    """Where each tensor begins, in vectors, given the number of blocks in a row."""
+    starts, fixed, per_block = {}, 0, 0
+    for values in placed:
+        starts[values.tensor.name] = lambda count, fixed=fixed, per_block=per_block: count * per_block + fixed
+        length, *further = values.tensor.shape
+        if isinstance(length, tirx.IntImm):
+            fixed += int(length) * math.prod(map(int, further))
         else:
-            sch.reorder(k, lane)
-        sch.vectorize(lane)
-        sch.decompose_reduction(block, k)
+            per_block += columns // values.span * math.prod(map(int, further))
+    assert 4 * TILE_ROWS * (fixed + per_block) <= SCRATCH_BYTES * columns
+    return starts
 
 
-def _check(count: int) -> Stage:
-    words = te.placeholder((te.var("tiles"), te.var("blocks"), count + 1, TILE_ROWS), "int32", "words")
-    t, b = (te.reduce_axis((0, extent)) for extent in words.shape[:2])
-    failed = te.compute((TILE_ROWS,), lambda row: te.max(words[t, b, count, row], [t, b]), "failed")
-    sch = s_tir.Schedule(te.create_prim_func([words, failed]))
-    row, *steps = sch.get_loops("failed")
-    sch.reorder(*steps, row)
-    sch.vectorize(row)
-    sch.decompose_reduction("failed", steps[0])
-    return Stage(sch.mod["main"])
+def _buffer(pointer: Expr, dtype: str, declarations: list[Any]) -> Any:
+    buffer = tirx.decl_buffer((2**31 - 1,), dtype, "memory", data_alignment=1, layout=None)
+    data = tirx.reinterpret(tirx.buffer_data_pointer_type(buffer), pointer)
+    declarations.append(tirx.DeclBuffer(buffer, data=data))
+    return buffer
 
 
-def _place(format: Format, packed: PackedField, first: int, count: int) -> Stage:
-    """Copy the words of one field to their rows' blocks."""
-    tiles, blocks, group, size = te.var("tiles"), te.var("blocks"), format.rows, packed.word_bytes
-    words = te.placeholder((tiles, blocks, count + 1, 4 * TILE_ROWS), "uint8", "words")
-    out = te.compute(
-        (tiles, TILE_ROWS // group, blocks, len(packed.words), group, size),
-        lambda t, g, b, word, row, byte: words[t, b, first + word, 4 * (g * group + row) + byte],
-        "out",
-    )
-    sch = s_tir.Schedule(te.create_prim_func([words, out]))
-    _, g, b, *block = sch.get_loops("out")
-    sch.reorder(b, g)
-    in_registers(sch, block if len(packed.words) * group <= 64 else block[1:])
-    group_bytes = blocks * format.block_bytes
-    strides = (TILE_ROWS // group * group_bytes, group_bytes, format.block_bytes, group * size, size, 1)
-    return Stage(sch.mod["main"], {"out": View("out", packed.field.offset, strides)})
+def _repeated(count: Expr, body: Callable[[Expr], Any]) -> Any:
+    turn = tirx.Var("i", "int32")
+    return tirx.For(turn, 0, count, tirx.ForKind.SERIAL, body(turn))
+
+
+def _cleared(format: Format, parameters: Parameters) -> list[Any]:
+    """Zeros for a tile's bytes, of which those that are padding stay."""
+    statements = list[Any]()
+    out = _buffer(parameters["out"], "uint8", statements)
+    size = TILE_ROWS // format.rows * _group_bytes(format, parameters)
+    zero = tirx.const(0, "uint8")
+    return [
+        *statements,
+        _repeated(size, lambda i: tirx.BufferStore(out, zero, [parameters["tile"] * size + i])),
+    ]
+
+
+def _group_bytes(format: Format, parameters: Parameters) -> Expr:
+    return format.header_bytes + parameters["blocks"] * format.block_bytes
+
+
+def _transposed(
+    target: Target, source: Format, columns: int, first: Expr, parameters: Parameters
+) -> list[Any]:
+    """Bring one block to the start of the scratch memory, from column `first` on: floats, a row to a lane."""
+    kind, statements = source.locate("v", 0).kind, list[Any]()
+    x = _buffer(parameters["x"], "int32" if kind == "f32" else "uint16", statements)
+    scratch = _buffer(parameters["scratch"], FLOATS, statements)
+
+    def square(index: Expr) -> Any:
+        code, rows = Statements(), []
+        for row in range(TILE_ROWS):
+            block = (parameters["tile"] * TILE_ROWS + row) * parameters["blocks"] + parameters["block"]
+            stored = x[tirx.Ramp(block * columns + index * TILE_ROWS, 1, TILE_ROWS)]
+            rows.append(code.let(widened(kind, stored, target.primitives)))
+        for _ in range(TILE_ROWS.bit_length() - 1):
+            pairs = zip(rows[: TILE_ROWS // 2], rows[TILE_ROWS // 2 :], strict=True)
+            rows = [code.let(half) for pair in pairs for half in zipped(*pair)]
+        start = first + index * TILE_ROWS
+        return code.take(*(tirx.BufferStore(scratch, column, [start + k]) for k, column in enumerate(rows)))
+
+    return [*statements, _repeated(columns // TILE_ROWS, square)]
+
+
+def _packed(
+    format: Format, words: Sequence[Word], read: Callable[[str, int], Expr], parameters: Parameters
+) -> list[Any]:
+    """Put one block's words together for all rows at once, and copy each row's to their places."""
+    vector_bytes, statements = WORD_BYTES * TILE_ROWS, list[Any]()
+    out = _buffer(parameters["out"], "uint8", statements)
+    held = tirx.decl_buffer((len(words) * vector_bytes,), "uint8", "words", scope="local", layout=None)
+    statements.append(tirx.AllocBuffer(held))
+    for index, word in enumerate(words):
+        parts = (
+            shift_right(read(quantity, column) & integers(mask), -shift)
+            for (quantity, column, shift), mask in word.masks.items()
+        )
+        value = view_as("uint8", reduce(xor, parts, integers(0)))
+        statements.append(tirx.BufferStore(held, value, [_bytes(index * vector_bytes, vector_bytes)]))
+
+    def copy(row: Expr) -> Any:
+        group = parameters["tile"] * (TILE_ROWS // format.rows) + row // format.rows
+        first_block = group * _group_bytes(format, parameters) + format.header_bytes
+        stores = []
+        for index, word in enumerate(words):
+            start = first_block if word.offset < 0 else first_block + parameters["block"] * format.block_bytes
+            value = held[_bytes(index * vector_bytes + row * WORD_BYTES, word.size)]
+            place = start + word.offset + row % format.rows * word.row_step
+            stores.append(tirx.BufferStore(out, value, [_bytes(place, word.size)]))
+        return Statements().take(*stores)
+
+    return [*statements, _repeated(TILE_ROWS, copy)]
+
+
+def _bytes(start: Expr, count: int) -> Expr:
+    return tirx.Ramp(start, 1, count) if count > 1 else start

@@ -1,197 +1,238 @@
-"""The choice of scales and codes: one search, for any set of levels.
+"""The choice of everything that a format stores: one search, for any `Structure`.
 
-Tensors are indexed [tile, block, ..., lane], and a lane is a row, so no sum runs across a vector.
+1. Each run gets its ideal scale and bias.
+2. An outer factor is fitted to the ideals of its runs, just as a scale is to weights.
+3. Each run tries the inner factors around its ideal, and keeps those with which its weights round best.
+4. With the scales and biases settled, flags and codes are the nearest ones.
 """
 
-from collections.abc import Callable
-from itertools import pairwise
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import reduce
+from operator import or_
+from typing import TypeVar
 
-from tvm import te, tirx
+from tvm import tirx
 
-from rowloom.schedules.formats import Format
-from rowloom.schedules.targets.portable import Portable
-from rowloom.schedules.tir.vectors import Expr, constant, view_as
-
-TINY = 1e-30  # smaller divisors count as zero
-EXPONENT_BITS = 0x7F800000
-# How far past the outermost level to aim, in steps: the most useful first, by squared error on real weights.
-# The first 8 come within 0.2% of a 38-point scan at 4 bits, and all 12 beat it by 1% at 6 bits.
-OFFSETS = (0.0, -0.9, 0.35, -0.3, -1.9, -1.15, 0.6, 0.15, -2.9, -2.2, -0.7, -3.9)
-# These clip the largest weight, which pays only if it may be unimportant. Then Q4_0's KL divergence falls 8%.
-CLIPPING_OFFSETS = (0.9, 1.3, 1.8, 2.4)
+from rowloom.schedules.quantizers.factors import Factors, one
+from rowloom.schedules.quantizers.fitting import Fit, Fitter, signed_peak
+from rowloom.schedules.quantizers.ladders import Ladder
+from rowloom.schedules.quantizers.rounding import Rounding, is_not_finite, reciprocal
+from rowloom.schedules.quantizers.structure import WHOLE_ROW, Structure, Term
+from rowloom.schedules.quantizers.tile import Formula, Tile, Values, floats, integers
+from rowloom.schedules.tir.functions import named
+from rowloom.schedules.tir.vectors import Expr, convert
 
 
-class Levels:
-    """The integers that a scale multiplies."""
+@dataclass(frozen=True)
+class _Choice:
+    """Each run's inner factors, and the scale and bias that they give."""
 
-    def __init__(self, format: Format) -> None:
-        self.by_code: list[int] = format.code_tables[0].tolist()
-        # -128 stays unused, as the byte products of other runtimes negate weights.
-        self.values = sorted({level for level in self.by_code if level > -128})
-        self.evenly_spaced = self.values[-1] - self.values[0] == len(self.values) - 1
+    error: Values
+    scale_choice: Values
+    scale: Values
+    bias_choice: Values | None = None
+    bias: Values | None = None
 
-    def nearest(self, x: Expr) -> Expr:
-        if self.evenly_spaced:
-            return _round_within(x, self.values[0], self.values[-1])
-        if self.values != [-level for level in reversed(self.values)]:
-            return _pick(x, self.values, float)
-        magnitude = _pick(tirx.abs(x), [level for level in self.values if level >= 0], float)
-        return view_as("float32", view_as("int32", magnitude) | view_as("int32", x) & constant(1 << 31))
 
-    def nearest_code(self, x: Expr) -> Expr:
-        if self.evenly_spaced:
-            return self.nearest(x).astype("int32") - self.by_code[0]
-        return _pick(x, self.values, self.by_code.index)
+_Result = TypeVar("_Result", Fit, _Choice)
 
-    def candidates(self, guided: bool) -> list[float]:
-        """The levels, and points between them, at which to try putting a run's largest weight."""
-        low, high = self.values[0], self.values[-1]
-        clipping = CLIPPING_OFFSETS if guided else ()
-        if self.evenly_spaced:
-            count = 4 if low == -high else 8 if len(self.values) <= 16 else 12  # 8 bits gain little
-            return [low - offset for offset in OFFSETS[:count] + clipping]
-        ends = ((low, self.values[1]), (high, self.values[-2]))
-        return [
-            end + (end - neighbour) * offset for end, neighbour in ends for offset in OFFSETS[:4] + clipping
+
+class Search:
+    """`stored` holds the bits of each quantity. `failed` is 1 for a row that cannot be represented."""
+
+    def __init__(
+        self, tile: Tile, structure: Structure, x: Values, importance: Formula, guided: bool
+    ) -> None:
+        self.tile, self.structure, self.x, self.importance, self.guided = (
+            tile,
+            structure,
+            x,
+            importance,
+            guided,
+        )
+        self.rounding = Rounding(tile.target.primitives)
+        self.factors = Factors(tile, structure)
+        self.stored = self.factors.stored
+        self._failures: list[Formula] = []
+
+        scale, bias = structure.scale, structure.bias
+        self.run = scale.inner.span
+        if bias and bias.inner.names:
+            shared_span = math.lcm(self.run, bias.inner.span)
+            if shared_span != self.run and structure.bias_unit == "one":
+                self._subtract_bias(bias, shared_span)
+            else:
+                self.run = shared_span
+        self.fitter = self._fitter(self.run)
+        self.per_peak = tile.compute("per_peak", self.run, lambda k: reciprocal(self.fitter.peak(k)))
+        self._choose_codes(self._choose_factors())
+
+        def fails(k: Expr) -> Expr:
+            return reduce(or_, (failure(k) for failure in self._failures))
+
+        self.failed = tile.reduce("failed", WHOLE_ROW, self.run, tirx.max, integers(0), fails)
+
+    def _fitter(self, run: int) -> Fitter:
+        peak = signed_peak(self.tile, self.x, run)
+        per_peak = self.tile.compute("per_peak", run, lambda k: reciprocal(peak(k)))
+        self._failures.append(lambda k: is_not_finite(peak(k)))
+
+        def weight(k: Expr) -> Expr:
+            """A run's largest weight counts twice as much as its smallest, since models lean on outliers."""
+            size = self.x(k) * per_peak(k)
+            return (size * size + 1.0) * self.importance(k)
+
+        return Fitter(self.tile, self.x, self.tile.compute("weight", 1, weight), peak, self.guided)
+
+    def _subtract_bias(self, term: Term, span: int) -> None:
+        """A bias that several scales share is settled first."""
+        fitter, x = self._fitter(span), self.x
+        levels = self.structure.levels[0]
+        if levels.low < 0 < levels.high:  # every run's levels lie around it
+            ideal: Values | None = fitter.mean(x)
+        else:
+            ideal = fitter.scale_and_bias(levels, self.structure.bias_is_negative).bias
+        assert ideal
+        outer = self.factors.outer_bias(term, ideal, fitter.weight)
+        choice = self.factors.nearest(term.inner, span, lambda k: ideal(k) * reciprocal(outer(k)))
+        self.factors.keep(term.inner, choice)
+        self.x = self.tile.compute(
+            "rest", 1, lambda k: x(k) - self.rounding.value(term.inner, choice(k)) * outer(k)
+        )
+        self.structure = replace(self.structure, bias=None)
+
+    def _choose_factors(self) -> _Choice:
+        structure = self.structure
+        bias, flag = structure.bias, structure.flag
+        # A flag that serves other columns than a scale does is left to the last step.
+        tables = structure.levels if flag and flag.span == self.run else structure.levels[:1]
+        fits = [
+            self.fitter.scale_and_bias(levels, structure.bias_is_negative)
+            if bias and bias.inner.names
+            else self.fitter.scale(levels, structure.scale_is_signed)
+            for levels in tables
         ]
+        ideal = self._better(fits)
+        outer_scale, outer_bias = self.factors.outer_scale(ideal), one
+        if bias and (ideal_bias := ideal.bias):
+            units: dict[str, Formula] = {"one": one, "outer scale": outer_scale, "scale": ideal.scale}
+            unit = units[structure.bias_unit]
+            relative = self.tile.compute("relative", self.run, lambda k: ideal_bias(k) * reciprocal(unit(k)))
+            outer_bias = self.factors.outer_bias(bias, relative, self.fitter.weight)
 
+        pairs = zip(tables, fits, strict=True)
+        choice = self._better([self._try(levels, fit, outer_scale, outer_bias) for levels, fit in pairs])
+        self.factors.keep(structure.scale.inner, choice.scale_choice)
+        self._failures.append(lambda k: is_not_finite(choice.scale(k)))
+        if bias and choice.bias_choice and (chosen_bias := choice.bias):
+            self.factors.keep(bias.inner, choice.bias_choice)
+            self._failures.append(lambda k: is_not_finite(chosen_bias(k)))
+        if (most := 2 * structure.scale.largest) < 2.0**127:  # a ladder clips, where a float would overflow
+            self._failures.append(lambda k: convert("int32", tirx.abs(ideal.scale(k)) > most))
+        return choice
 
-def per_block(like: Any, inner: tuple[int, ...], name: str, formula: Callable[..., Expr]) -> Any:
-    """A tensor [tile, block, *inner, lane], as `formula(at, *inner)`. `at` reads others in that lane."""
+    def _try(self, levels: Ladder, ideal: Fit, outer_scale: Formula, outer_bias: Formula) -> _Choice:
+        """Candidates are numbered by their scale, and then by their bias."""
+        tile, run, rounding, bias = self.tile, self.run, self.rounding, self.structure.bias
+        inner = self.structure.scale.inner
+        scales, biases = self._candidate_counts()
+        count = scales * biases
+        nearest = self.factors.nearest(inner, run, lambda k: ideal.scale(k) * reciprocal(outer_scale(k)))
 
-    def element(*index: Expr) -> Expr:
-        tile, block, *within, lane = index
-        return formula(lambda tensor, *at: tensor(tile, block, *at, lane), *within)
+        def scale_choice(k: Expr, c: Expr) -> Expr:
+            return (
+                rounding.neighbour(inner, nearest(k), c // biases - scales // 2) if scales > 1 else nearest(k)
+            )
 
-    return te.compute((*like.shape[:2], *inner, like.shape[-1]), element, name)
+        def bias_unit(k: Expr, c: Expr) -> Expr:
+            units = {"one": floats(1), "outer scale": outer_scale(k), "scale": scale(k, c)}
+            return units[self.structure.bias_unit] * outer_bias(k)
 
+        def bias_choice(k: Expr, c: Expr) -> Expr:
+            if not (bias and ideal.bias and ideal.mean_level):
+                return integers(0)
+            wanted = ideal.bias(k) + (ideal.scale(k) - scale(k, c)) * ideal.mean_level(k)
+            choice = rounding.choose(bias.inner, wanted * reciprocal(bias_unit(k, c)))
+            return rounding.neighbour(bias.inner, choice, c % biases - biases // 2) if biases > 1 else choice
 
-def quantities(x: Any, importance: Any, format: Format, primitives: Portable, guided: bool) -> dict[str, Any]:
-    """The stored bits of each of the format's quantities, by the columns that it serves, and `overflow`."""
-    levels, run = Levels(format), format.scale_run if "s" in format.places else format.columns
-    runs, is_power_of_two = format.columns // run, format.locate("d", 0).kind == "e8"
-    ideal = _best_scales(x, importance, levels, run, is_power_of_two, guided)
-    # With several runs, each has a signed byte `s` that multiplies the block's scale.
-    largest = _signed_peak(ideal, runs, "largest") if runs > 1 else ideal
+        scale = tile.compute(
+            "scales", run, lambda k, c: rounding.value(inner, scale_choice(k, c)) * outer_scale(k), count
+        )
+        tried: dict[str, Formula] = {"scale_choice": scale_choice, "scale": scale}
+        if bias:
+            choices = tried["bias_choice"] = tile.compute("bias_choices", run, bias_choice, count)
+            tried["bias"] = tile.compute(
+                "biases", run, lambda k, c: rounding.value(bias.inner, choices(k, c)) * bias_unit(k, c), count
+            )
+        inverse = tile.compute("inverses", run, lambda k, c: reciprocal(scale(k, c)), count)
 
-    def stored_scale(at: Any, _: Expr) -> Expr:
-        scale = at(largest, 0) * (-1 / 128 if runs > 1 else 1.0)
-        if is_power_of_two:
-            return (view_as("int32", scale) >> 23 & 255) + 1
-        return primitives.float_to_half(scale).astype("int32")
+        def squared_error(k: Expr, c: Expr) -> Expr:
+            rest = self.x(k) - tried["bias"](k, c) if bias else self.x(k)
+            return self._squared_error(levels, k, rest, scale(k, c), inverse(k, c))
 
-    def decoded_scale(at: Any) -> Expr:
-        if is_power_of_two:
-            return view_as("float32", at(stored["d"], 0) - 1 << 23)
-        return primitives.half_to_float(at(stored["d"], 0).astype("uint16"))
+        has_rivals = count > 1 or self.structure.flag
+        error = tile.total("errors", run, 1, squared_error, count) if has_rivals else lambda k, c: floats(0)
+        pick = tile.best(run, count, error)
+        return _Choice(pick("error", error), **{name: pick(name, value) for name, value in tried.items()})
 
-    def multiplier(at: Any, h: Expr) -> Expr:
-        return _round_within(at(ideal, h) * _reciprocal(at(scale)), -128, 127).astype("int32")
+    def _candidate_counts(self) -> tuple[int, int]:
+        """For the inner factors of the scale and of the bias. A float needs none but the nearest."""
+        ladder, bias = self.structure.scale.inner.ladder, self.structure.bias
+        if bias and bias.inner.ladder and bias.inner.names:
+            return 5, 5
+        if not ladder:
+            return 1, 1
+        return (3 if not ladder.step or len(ladder) <= 16 else 5 if len(ladder) <= 64 else 15), 1
 
-    def reciprocal(at: Any, h: Expr) -> Expr:
-        return _reciprocal(at(scale) * at(stored["s"], h).astype("float32") if runs > 1 else at(scale))
+    def _squared_error(self, levels: Ladder, k: Expr, rest: Expr, scale: Expr, inverse: Expr) -> Expr:
+        """Weighted, and in units of the run's peak. `rest` is a weight less its bias."""
+        per_peak = self.per_peak(k)
+        error = self.rounding.nearest(levels, rest * inverse) * (scale * -per_peak) + rest * per_peak
+        return named(error, lambda error: error * self.fitter.weight(k) * error)
 
-    stored = {"d": per_block(x, (1,), "d", stored_scale)}
-    scale = per_block(x, (), "scale", decoded_scale)
-    if runs > 1:
-        stored["s"] = per_block(x, (runs,), "s", multiplier)
-    inverse = per_block(x, (runs,), "inverse", reciprocal)
-    stored["q"] = per_block(
-        x, (format.columns,), "q", lambda at, k: levels.nearest_code(at(x, k) * at(inverse, k // run))
-    )
-    stored["overflow"] = per_block(x, (), "overflow", lambda at: is_not_finite(at(scale)))
-    return stored
+    def _choose_codes(self, choice: _Choice) -> None:
+        tile, tables, flag = self.tile, self.structure.levels, self.structure.flag
+        inverse = tile.compute("inverse", self.run, lambda k: reciprocal(choice.scale(k)))
 
+        def rest(k: Expr) -> Expr:
+            return self.x(k) - choice.bias(k) if choice.bias else self.x(k)
 
-def is_not_finite(value: Expr) -> Expr:
-    return ((view_as("int32", value) & EXPONENT_BITS) == EXPONENT_BITS).astype("int32")
+        def error(levels: Ladder) -> Formula:
+            return lambda k: self._squared_error(levels, k, rest(k), choice.scale(k), inverse(k))
 
+        def code(name: str) -> Formula:
+            def in_table(levels: Ladder, k: Expr) -> Expr:
+                return self.rounding.entry(
+                    levels.stored[name], self.rounding.rank(levels, rest(k) * inverse(k))
+                )
 
-def _pick(x: Expr, levels: list[int], label: Callable[[int], float]) -> Expr:
-    """The label of the level nearest to x."""
-    picked: Expr = label(levels[0])
-    for below, level in pairwise(levels):
-        picked = tirx.Select(x > (below + level) / 2, label(level), picked)
-    return picked
+            if not flag:
+                return lambda k: in_table(tables[0], k)
+            state = self.stored[flag.names[0]]
+            return lambda k: tirx.Select(state(k) > 0, in_table(tables[1], k), in_table(tables[0], k))
 
+        if flag:
+            off, on = (tile.total("flag_error", flag.span, 1, error(levels)) for levels in tables)
+            self.stored[flag.names[0]] = tile.compute(
+                "flag", flag.span, lambda k: convert("int32", on(k) < off(k))
+            )
+        for name in tables[0].stored:
+            self.stored[name] = tile.compute("code", 1, code(name))
 
-def _round_within(x: Expr, low: int, high: int) -> Expr:
-    """Floats near 1.5 * 2**23 are integers. Unlike a rounding instruction, every target has this."""
-    shift = 1.5 * 2**23
-    return tirx.min(tirx.max(x + shift, shift + low), shift + high) - shift
+    def _better(self, results: Sequence[_Result]) -> _Result:
+        """Of one result or two, that with the less error in each run."""
+        first, last = results[0], results[-1]
 
+        def merged(name: str) -> Values:
+            own, other = getattr(first, name), getattr(last, name)
+            return self.tile.compute(
+                name, self.run, lambda k: tirx.Select(last.error(k) < first.error(k), other(k), own(k))
+            )
 
-def _reciprocal(value: Expr) -> Expr:
-    return tirx.Select(tirx.abs(value) > TINY, 1.0 / value, 0.0)
-
-
-def _signed_peak(x: Any, run: int, name: str) -> Any:
-    """The value of largest magnitude in each run, or a NaN if there is one."""
-    runs, k = int(x.shape[2]) // run, te.reduce_axis((0, run))
-
-    def rotated(bits: Expr, count: int) -> Expr:
-        return bits << tirx.const(count, "uint32") | bits >> tirx.const(32 - count, "uint32")
-
-    # With the sign moved to the lowest bit, floats compare as their magnitudes do.
-    key = per_block(
-        x, (runs,), f"{name}_key", lambda at, h: te.max(rotated(view_as("uint32", at(x, h * run + k)), 1), k)
-    )
-    return per_block(x, (runs,), name, lambda at, h: view_as("float32", rotated(at(key, h), 31)))
-
-
-def _best_scales(
-    x: Any, importance: Any, levels: Levels, run: int, is_power_of_two: bool, guided: bool
-) -> Any:
-    """Round each run at several scales, refit each by weighted least squares, and keep the least error."""
-    runs, peak = int(x.shape[2]) // run, _signed_peak(x, run, "peak")
-    candidates = [8.0, 4.0] if is_power_of_two else levels.candidates(guided)
-    count = len(candidates)
-
-    def unit_of(at: Any, h: Expr) -> Expr:
-        bits = view_as("int32", at(peak, h))
-        return view_as("float32", bits & EXPONENT_BITS) if is_power_of_two else at(peak, h)
-
-    def error_weight(tile: Expr, block: Expr, h: Expr, k: Expr, lane: Expr) -> Expr:
-        """A run's largest weight counts twice as much as its smallest, since models lean on outliers."""
-        size = value(tile, block, h, k, lane)
-        return (size * size + 1.0) * importance(block, h * run + k)
-
-    # Searching in units of the peak makes the candidates constants, and no square can overflow.
-    unit = per_block(x, (runs,), "unit", unit_of)
-    per_unit = per_block(x, (runs,), "per_unit", lambda at, h: _reciprocal(at(unit, h)))
-    value = per_block(x, (runs, run), "value", lambda at, h, k: at(x, h * run + k) * at(per_unit, h))
-    weight = te.compute(value.shape, error_weight, "weight")
-    k = te.reduce_axis((0, run))
-
-    def moment(at: Any, h: Expr, c: Expr, squared: Expr) -> Expr:
-        level = levels.nearest(at(value, h, k) * _constant_at(candidates, c))
-        return te.sum(at(weight, h, k) * level * tirx.if_then_else(squared == 1, level, at(value, h, k)), k)
-
-    def refit(at: Any, h: Expr, c: Expr) -> Expr:
-        if is_power_of_two:
-            return _constant_at([1 / candidate for candidate in candidates], c)
-        return at(moments, h, c, 0) / tirx.max(at(moments, h, c, 1), TINY)
-
-    def error_saved(at: Any, h: Expr, c: Expr) -> Expr:
-        return at(fitted, h, c) * (2.0 * at(moments, h, c, 0) - at(fitted, h, c) * at(moments, h, c, 1))
-
-    def winner(at: Any, h: Expr) -> Expr:
-        scale, best = at(fitted, h, 0), at(gain, h, 0)
-        for c in range(1, count):
-            scale = tirx.Select(at(gain, h, c) > best, at(fitted, h, c), scale)
-            best = tirx.max(at(gain, h, c), best)
-        return scale * at(unit, h)
-
-    moments = per_block(x, (runs, count, 2), "moments", moment)
-    fitted = per_block(x, (runs, count), "fitted", refit)
-    gain = per_block(x, (runs, count), "gain", error_saved)
-    return per_block(x, (runs,), "ideal", winner)
-
-
-def _constant_at(values: list[float], index: Expr) -> Expr:
-    """`values[index]`, for an index that unrolling makes a constant."""
-    picked = tirx.const(float(values[0]), "float32")
-    for position, value in enumerate(values[1:], 1):
-        picked = tirx.if_then_else(index == position, tirx.const(float(value), "float32"), picked)
-    return picked
+        if first is last:
+            return first
+        return replace(
+            first, **{each.name: merged(each.name) for each in fields(first) if getattr(first, each.name)}
+        )

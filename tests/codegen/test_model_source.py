@@ -138,6 +138,14 @@ def test_converts_again_without_a_new_look_up(requests, monkeypatch, change):
     assert requests == [("a/b", "Q6_0_R4")] and path.read_text() == "converted"
 
 
+def test_converts_to_a_mix_and_leaves_nothing_for_an_unknown_type(requests):
+    path = resolve_model("a/b:q4_k_m")
+    assert requests[-1] == ("a/b", "Q4_K_M")
+    with pytest.raises(RowloomError, match="cannot quantize to IQ2_XS"):
+        resolve_model("a/b:iq2_xs")
+    assert not list(path.parent.glob("*IQ2_XS*"))
+
+
 def test_a_local_path_wins_and_a_mistyped_one_is_not_sent_anywhere(requests):
     Path("models").mkdir()
     Path("models/mine").touch()

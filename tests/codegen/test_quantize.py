@@ -126,3 +126,34 @@ def test_expands_a_home_folder(tmp_path, source, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     quantize("~/in.gguf", "~/out.gguf", "Q4_0")
     assert GgufFile.open(tmp_path / "out.gguf").tensors[NAME].type.name == "Q4_0"
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    """A folder and its GGUF file. Rows of 256 fill a K block, and the 96 of `ffn_down` do not."""
+    folder = tmp_path_factory.mktemp("wide")
+    saved = save_model(
+        folder / "model", *make_model("llama", hidden_size=256, head_dim=64, intermediate_size=96)
+    )
+    convert(saved, folder / "floats.gguf")
+    return saved, folder / "floats.gguf"
+
+
+@pytest.mark.parametrize(
+    "mix", ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_M", "IQ4_XS"]
+)
+def test_a_mix_has_the_types_and_the_label_of_llama_quantize(tmp_path, wide_model, mix):
+    program, (_, floats) = outside("LLAMA_CPP_BIN", "llama-quantize"), wide_model
+    subprocess.run([program, floats, tmp_path / "theirs", mix, "1"], check=True, capture_output=True)
+    theirs = GgufFile.open(tmp_path / "theirs")
+    ours = {choice.tensor.name: choice.type for choice in quantize(floats, "unused", mix, dry_run=True)}
+    assert ours == {name: tensor.type for name, tensor in theirs.tensors.items()}
+    assert Recipe(mix).mix.file_type == theirs.metadata["general.file_type"]
+
+
+def test_converting_to_a_mix_is_quantising_afterwards_on_any_threads(tmp_path, wide_model):
+    saved, floats = wide_model
+    convert(saved, tmp_path / "direct", "q4_k_s", threads=1)
+    quantize(floats, tmp_path / "later", "Q4_K_S", threads=3)
+    assert (tmp_path / "direct").read_bytes() == (tmp_path / "later").read_bytes()
+    assert GgufFile.open(tmp_path / "direct").metadata["general.file_type"] == 14

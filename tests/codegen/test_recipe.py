@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+from rowloom.codegen.files.model_outline import ModelOutline
 from rowloom.codegen.files.patterns import split_list
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.codegen.quantize import Recipe
@@ -9,11 +11,16 @@ from rowloom.runtime.gguf.tensor_types import tensor_type
 MODEL = {"token_embd": (256, 64), "blk.0.attn_v": (256, 64), "blk.0.ffn_up": (256, 64), "output": (256, 64)}
 
 
-def types(recipe, shapes=MODEL, source="BF16", architecture="llama"):
+def choices(recipe, shapes, source="BF16", architecture="llama", guided=False, **counts):
     tensors = [
         TensorStream(f"{name}.weight", tensor_type(source), shape, None) for name, shape in shapes.items()
     ]
-    return " ".join(choice.type.name for choice in recipe.choose(tensors, architecture))
+    metadata = {f"{architecture}.attention.{key}": np.uint32(count) for key, count in counts.items()}
+    return recipe.choose(ModelOutline(tensors, metadata | {"general.architecture": architecture}, guided))
+
+
+def types(recipe, shapes=MODEL, *arguments, **options):
+    return " ".join(choice.type.name for choice in choices(recipe, shapes, *arguments, **options))
 
 
 @pytest.mark.parametrize(
@@ -24,6 +31,10 @@ def types(recipe, shapes=MODEL, source="BF16", architecture="llama"):
         (Recipe("Q8_0_R8"), "Q8_0 Q8_0_R8 Q8_0_R8 Q8_0_R8"),
         (Recipe("Q8_K_R16"), "Q8_0 Q8_K_R16 Q8_K_R16 Q8_K_R16"),
         (Recipe("BF16_R16"), "BF16 BF16_R16 BF16_R16 BF16_R16"),
+        (Recipe("q4_k"), "Q4_K Q6_K Q4_K Q6_K"),
+        (Recipe("Q4_K_R4"), "Q4_K Q6_K_R4 Q4_K_R4 Q6_K_R4"),
+        (Recipe("Q4_K_M", pure=True), "Q4_K Q4_K Q4_K Q4_K"),
+        (Recipe("IQ2_K"), "IQ2_K IQ3_K IQ2_K Q5_K"),
         (Recipe("Q4_0", pure=True), "Q4_0 Q4_0 Q4_0 Q4_0"),
         (Recipe("Q4_0", leave_output_tensor=True), "Q4_0 Q4_0 Q4_0 BF16"),
         (Recipe("Q4_0", "f16", "Q8_0_R8"), "Q8_0 Q4_0 Q4_0 F16"),
@@ -61,7 +72,14 @@ def test_rounds_twice_only_when_allowed():
 @pytest.mark.parametrize(
     "settings, cause",
     [
-        ({"type": "Q4_K_M"}, "llama-quantize and then run `codegen repack`"),
+        ({"type": "IQ2_XS"}, "IQ2_XS, since its codes pick rows of a grid.*; use llama.cpp's llama-quantize"),
+        ({"type": "iq3_m"}, "IQ3_M, since .*; use llama.cpp's llama-quantize"),
+        ({"type": "IQ2_KT"}, "trellis; use ik_llama.cpp's llama-quantize"),
+        ({"type": "IQ4_KSS"}, "follow from the others; use ik_llama.cpp's llama-quantize"),
+        ({"type": "TQ1_0"}, "digits of one byte"),
+        ({"type": "Q4_K_W16"}, "cannot quantize to Q4_K_W16"),
+        ({"type": "Q4_K_XL"}, "cannot quantize to Q4_K_XL; `codegen quantize --help` lists"),
+        ({"type": "Q4_0", "output_tensor_type": "Q4_K_M"}, "cannot quantize to Q4_K_M"),
         ({"type": "Q4_0", "output_tensor_type": "IQ2_XXS"}, "cannot quantize to IQ2_XXS"),
         ({"type": "Q4_0", "tensor_types": ["attn_v"]}, "PATTERN=TYPE"),
         ({"type": "Q4_0", "tensor_types": ["(=Q8_0"]}, "no regular expression"),
@@ -91,3 +109,32 @@ def test_the_experts_of_gpt_oss_stay_in_mxfp4_unless_asked():
     assert types(Recipe("Q8_0"), experts, "MXFP4", "gpt-oss") == "MXFP4"
     assert types(Recipe("Q8_0_R8"), experts, "MXFP4", "gpt-oss") == "MXFP4_R8"
     assert types(Recipe("Q8_0", allow_requantize=True), experts, "MXFP4", "gpt-oss") == "Q8_0"
+
+
+@pytest.mark.parametrize("matrix", ["attn_v", "ffn_down"])
+def test_q4_k_m_raises_the_layers_that_llama_quantize_does(matrix):
+    shapes = {f"blk.{layer}.{matrix}": (256, 64) for layer in sorted(range(24), key=str)}
+    raised = [each.tensor.name for each in choices(Recipe("Q4_K_M"), shapes) if each.type.name == "Q6_K"]
+    assert sorted(int(name.split(".")[1]) for name in raised) == [0, 1, 2, 5, 8, 11, 14, 17, 20, 21, 22, 23]
+
+
+def test_a_mix_follows_the_heads_and_the_importance_matrix():
+    values, down = {"blk.0.attn_v": (256, 64)}, {f"blk.{layer}.ffn_down": (256, 64) for layer in range(8)}
+    assert types(Recipe("Q2_K"), values, head_count=8, head_count_kv=4) == "Q3_K"
+    assert types(Recipe("Q2_K"), values, head_count=8, head_count_kv=2) == "Q4_K"
+    assert types(Recipe("IQ4_XS"), down).startswith("Q5_K IQ4_XS")
+    assert types(Recipe("IQ4_XS"), down, guided=True).startswith("IQ4_XS IQ4_XS")
+
+
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        ("Q3_K_S", "Q4_0"),
+        ("Q4_K_M", "Q5_0"),
+        ("Q5_K_R4", "Q5_1"),
+        ("IQ4_XS_R8", "IQ4_NL_R4"),
+        ("Q6_K", "Q8_0"),
+    ],
+)
+def test_rows_that_fill_no_block_get_the_fallback_of_llama_quantize(name, expected):
+    assert types(Recipe(name), {"blk.0.ffn_up": (576, 64)}) == expected

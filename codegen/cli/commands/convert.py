@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rowloom.codegen.cli.options import ForceOption, OutArgument, ThreadsOption
+from rowloom.codegen.cli.options import DefineOption, ForceOption, OutArgument, ThreadsOption
 
 
 def convert(
@@ -14,12 +14,11 @@ def convert(
     out: OutArgument,
     type: Annotated[
         str | None,
-        Option(
-            "--type", "--outtype", help="Any type of `codegen quantize`. By default, the model's precision."
-        ),
+        Option("--type", "--outtype", help="As for `codegen quantize`. By default, the model's precision."),
     ] = None,
     force: ForceOption = False,
     threads: ThreadsOption = None,
+    define: DefineOption = None,
 ) -> None:
     """Make a GGUF file from a Hugging Face model."""
     from rowloom.codegen.convert import convert

@@ -14,7 +14,12 @@ from rowloom.codegen.cli.options import (
     ThreadsOption,
 )
 
-TYPES = "BF16, Q8_0, Q6_0, Q5_0, Q4_0, IQ4_NL, MXFP4, their interleaved forms, Q8_K_R8, Q8_K_R16, F16 or F32."
+TYPES = (
+    "A mix: Q2_K, Q2_K_S, Q3_K_S, Q3_K_M, Q3_K_L, Q4_K_S, Q4_K_M, Q5_K_S, Q5_K_M, IQ3_KL or MXFP4_MOE. "
+    "Or a type: Q6_K, Q4_0, Q4_1, Q5_0, Q5_1, Q6_0, Q8_0, IQ4_NL, IQ4_XS, MXFP4, IQ2_K to IQ6_K, "
+    "IQ2_KS to IQ5_KS, Q1_0, Q2_0, TQ2_0, IQ2_BN, BF16, F16, F32, an interleaved one such as Q4_K_R4, "
+    "or one of --define."
+)
 
 
 def quantize(
