@@ -1,6 +1,9 @@
 """Read the text files that users give."""
 
 import fcntl
+import os
+import select
+import stat
 import sys
 import termios
 from pathlib import Path
@@ -28,8 +31,11 @@ def read_text(path: Path) -> str:
 
 
 def stdin_has_text() -> bool:
-    """Whether a pipe or a file holds input that nobody has read. It stays there, as for a shell's loop."""
+    """Whether a pipe or a file has input that nobody has read. It stays there, as for a shell's loop."""
     try:
-        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4)))
+        descriptor = sys.stdin.fileno()
+        if stat.S_ISFIFO(os.fstat(descriptor).st_mode) and not select.select([descriptor], [], [], 0)[0]:
+            return True  # a slow program, such as a download, has yet to write it
+        return not sys.stdin.isatty() and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
     except OSError:  # such as /dev/null
         return False

@@ -178,10 +178,12 @@ def test_piped_input_beside_a_prompt_is_mentioned_and_left(run, monkeypatch):
     reader, writer = os.pipe()
     with open(reader) as stdin, open(writer, "w") as pipe:
         monkeypatch.setattr("sys.stdin", stdin)
-        assert "-f -" not in run("-p", "Hi", *BRIEF).err
-        print("more", file=pipe, flush=True)
+        assert "-f -" in run("-p", "Hi", *BRIEF).err  # the writer is slow
+        print("more", file=pipe)
+        pipe.close()
         assert "-f -" in run("-p", "Hi", *BRIEF).err
         assert stdin.readline() == "more\n"
+        assert "-f -" not in run("-p", "Hi", *BRIEF).err
 
 
 def test_an_unknown_architecture_is_refused_before_any_build(run, tmp_path, monkeypatch):
