@@ -8,6 +8,8 @@ from rowloom.runtime.gguf.file import SHARD_NAME
 
 USUAL_QUANTS = ("Q4_K_M", "Q8_0")
 NEVER_A_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix\.gguf$")
+# Quantisations that an importance matrix improves. Such a model's name may say that it had one.
+CALIBRATED = re.compile(r"(?<![a-z0-9])i?q[1-6]_")
 # Words in the names of files that accompany a model: drafters, encoders, adapters and calibration data.
 SIDE_WORDS = frozenset(
     ["mtp", "draft", "drafter", "dflash", "dspark", "eagle", "eagle3", "imatrix", "lora", "adapter"]
@@ -35,7 +37,10 @@ def choose_gguf(repository: str, files: list[str], quant: str | None) -> str | N
 
 def is_side_file(repository: str, name: str) -> bool:
     """A word such as MTP may also be in the model's own name. The repository's name then has it too."""
-    if NEVER_A_MODEL.search(name.lower()):
+    name = name.lower()
+    if CALIBRATED.search(name):
+        name = re.sub(r"[._-]imatrix", "", name)
+    if NEVER_A_MODEL.search(name):
         return True
     own, words = _words(repository.partition("/")[2]), _words(name)
     first_words = {*words[:1], *_words(PurePosixPath(name).name)[:1]} - set(own[:1])

@@ -94,6 +94,13 @@ def test_a_model_may_have_such_a_word_in_its_own_name(name):
     assert choose_gguf(f"a/{name}-GGUF", files, "Q8_0") == files[1]
 
 
+@pytest.mark.parametrize("model", ["m.Q4_K_M.iMatrix.gguf", "m-Q4_K_M-imatrix.gguf", "m-imatrix-Q4_K_M.gguf"])
+def test_a_model_may_say_that_it_was_made_with_an_importance_matrix(model):
+    files = [model, "m-imatrix.gguf", "imatrix-m-Q4_K_M.gguf"]
+    assert choose_gguf("a/m", files, "Q4_K_M") == choose_gguf("a/m", files, None) == model
+    assert choose_gguf("a/m", [*files, "m-Q4_K_M.gguf"], None) == "m-Q4_K_M.gguf"
+
+
 def test_forgets_a_side_file_that_an_earlier_version_chose(requests, tmp_path):
     resolve_model("a/b-GGUF:F16")
     (side := tmp_path / "b.mmproj-f16.gguf").touch()
