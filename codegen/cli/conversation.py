@@ -64,6 +64,9 @@ def _take_turn(reply: Replier, messages: list[Message], text: str) -> list[Messa
             note("Stopped before the answer began, so the message is dropped.")
             return messages
         note("Stopped.")
+    if generation.reasoning and not generation.text:  # Mistral's templates refuse an empty answer
+        note("The message is dropped.")
+        return messages
     answer = {"role": "assistant", "content": generation.text}
     if generation.reasoning:  # the template decides whether the model sees it again
         answer["reasoning_content"] = generation.reasoning

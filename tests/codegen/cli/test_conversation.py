@@ -71,6 +71,11 @@ def test_reasoning_goes_to_stderr_and_is_no_part_of_the_answer(talk, capsys):
     assert out == "yes\nb\n" and err.startswith("hm\nprompt: ")
 
 
+def test_a_turn_that_ends_while_reasoning_leaves_no_empty_answer(talk, capsys):
+    assert talk(b"one\ntwo\n", "<think>\nhm", "b") == ["Be brief", "two"]
+    assert "dropped" in capsys.readouterr().err
+
+
 def test_ctrl_c_stops_the_answer_and_keeps_the_chat(talk):
     seen = talk(["one\n", "early\n", "two\n"], f"so far{CTRL_C} and more", CTRL_C, "b")
     assert seen == ["Be brief", "one", "so far", "two"]
