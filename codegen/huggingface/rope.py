@@ -37,8 +37,6 @@ def convert_rope(
         rope.require(PLAIN_YARN)
         trained = rope.count("original_max_position_embeddings", config.count("max_position_embeddings"))
         keys["rope.scaling.original_context_length"] = np.uint32(trained)
-        if rope.get("attn_factor"):  # under the key that llama.cpp's converter gives it
-            keys["rope.scaling.yarn_attn_factor"] = np.float32(rope.number("attn_factor"))
     return keys, []
 
 

@@ -100,6 +100,14 @@ def test_a_sliding_window_bounds_the_context(tmp_path):
     assert file.metadata["llama.context_length"] == 100
 
 
+def test_a_yarn_setting_that_transformers_ignores_changes_nothing(folder):
+    scaling = {"rope_type": "yarn", "factor": 4}
+    edit(folder / "config.json", rope_scaling=scaling)
+    expected = converted(folder).path.read_bytes()
+    edit(folder / "config.json", rope_scaling=scaling | {"attn_factor": 1.5})
+    assert converted(folder).path.read_bytes() == expected
+
+
 def test_reads_rope_parameters_and_a_config_saved_by_notepad(folder):
     edit(folder / "config.json", rope_theta=None, rope_parameters={"rope_type": "default", "rope_theta": 7e5})
     (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-8-sig")
