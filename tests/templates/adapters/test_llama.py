@@ -100,6 +100,15 @@ def test_models_agree_with_stock(adapter, tmp_path, case, options, took):
     assert found < CLOSE
 
 
+@pytest.mark.parametrize("case", ["llama", "qwen3moe"])
+def test_a_much_older_host_with_other_layouts(adapter, tmp_path, case):
+    model = write_quantised_model(tmp_path / "model.gguf", case)
+    found, line = divergence(
+        outside("OLD_LLAMA_CPP_BIN", "llama-perplexity"), model, adapter, tmp_path, ["-fa"]
+    )
+    assert "took 15 matrices" in line and found < CLOSE
+
+
 def test_a_lora_agrees_with_stock(adapter, model, tmp_path):
     lora, perplexity = ["--lora", write_lora(tmp_path / "lora.gguf")], program("llama-perplexity")
     assert divergence(perplexity, model, adapter, tmp_path, lora)[0] < CLOSE
