@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.generation.context import Context, Logits
+from rowloom.runtime.generation.context import Logits, ModelSequence
 from rowloom.runtime.generation.sampling import Sampler, Sampling
 from rowloom.runtime.generation.transcript import Transcript
 from rowloom.runtime.text.reasoning import ReasoningSplitter
@@ -21,7 +21,7 @@ class Answer:
 
     def __init__(
         self,
-        model: Context,
+        model: ModelSequence,
         tokenizer: Tokenizer,
         prompt: list[int],
         sampling: Sampling,
@@ -72,7 +72,7 @@ class Answer:
             self.sequence.rewind(kept)
 
 
-def prompt_tokens(prompt: str | Sequence[int], tokenizer: Tokenizer, model: Context) -> list[int]:
+def prompt_tokens(prompt: str | Sequence[int], tokenizer: Tokenizer, model: ModelSequence) -> list[int]:
     """The checked tokens of raw text, in which control tokens count, or of a list of tokens."""
     if isinstance(prompt, str):
         check_characters(len(prompt), model)
@@ -83,7 +83,7 @@ def prompt_tokens(prompt: str | Sequence[int], tokenizer: Tokenizer, model: Cont
     return token_ids(prompt, model)
 
 
-def token_ids(tokens: Sequence[int], model: Context) -> list[int]:
+def token_ids(tokens: Sequence[int], model: ModelSequence) -> list[int]:
     try:
         ids = list(map(operator.index, tokens))
     except TypeError:
@@ -96,17 +96,17 @@ def token_ids(tokens: Sequence[int], model: Context) -> list[int]:
     return ids
 
 
-def check_characters(count: int, model: Context) -> None:
+def check_characters(count: int, model: ModelSequence) -> None:
     if count > MAX_CHARACTERS_PER_TOKEN * model.context:
         raise _too_long(f"{count} characters", count // MAX_CHARACTERS_PER_TOKEN, model)
 
 
-def check_length(tokens: int, model: Context) -> None:
+def check_length(tokens: int, model: ModelSequence) -> None:
     if tokens > model.context:
         raise _too_long(f"{tokens} tokens", tokens, model)
 
 
-def _too_long(size: str, tokens: int, model: Context) -> RowloomError:
+def _too_long(size: str, tokens: int, model: ModelSequence) -> RowloomError:
     way_out = "shorten the prompt, or raise the context (-c)"
     if tokens > model.trained_context or model.context == model.trained_context:
         way_out = f"shorten the prompt, as the model was trained for {model.trained_context}"

@@ -17,7 +17,7 @@ FEW_TOKENS = 16
 Logits = NDArray[np.float32]
 
 
-class Context(Protocol):
+class ModelSequence(Protocol):
     """One sequence of a model, as generation sees it."""
 
     @property
@@ -58,12 +58,12 @@ def common_prefix(first: list[int], second: list[int]) -> int:
     return next((index for index in range(start, shorter) if first[index] != second[index]), shorter)
 
 
-def _cuts_freely(model: Context) -> bool:
+def _cuts_freely(model: ModelSequence) -> bool:
     """An expert's kernel depends on its share of a batch, so with experts all cuts are at whole batches."""
     return model.batch_invariant and model.batch > 2 * FEW_TOKENS
 
 
-def exact_cut(model: Context, shared: int, length: int) -> int:
+def exact_cut(model: ModelSequence, shared: int, length: int) -> int:
     """The last place up to `shared` from which a prompt of `length` tokens goes on with the same bits."""
     if not _cuts_freely(model):
         return min(shared, length - 1) // model.batch * model.batch
@@ -71,7 +71,7 @@ def exact_cut(model: Context, shared: int, length: int) -> int:
     return cut if cut > FEW_TOKENS else 0  # fewer tokens may be left from a short prompt
 
 
-def evaluate_prompt(sequence: Context, prompt: list[int], exact: bool = True) -> tuple[Logits, int]:
+def evaluate_prompt(sequence: ModelSequence, prompt: list[int], exact: bool = True) -> tuple[Logits, int]:
     """The logits after a prompt, and how many of its tokens the sequence already held.
 
     `exact` gives the bits that an empty sequence would, for which it may repeat the last tokens it holds.
@@ -93,12 +93,11 @@ def evaluate_prompt(sequence: Context, prompt: list[int], exact: bool = True) ->
     return sequence.evaluate(prompt[last:])[-1], reused
 
 
-def restore(sequence: Context, tokens: list[int], prompt_length: int) -> None:
+def restore(sequence: ModelSequence, tokens: list[int], prompt_length: int) -> None:
     """Make a sequence hold a prompt and the start of its answer again, by the steps that first made them."""
-    shared = common_prefix(sequence.tokens, tokens)
-    if shared < prompt_length:
+    sequence.rewind(common_prefix(sequence.tokens, tokens))
+    sequence.rewind(sequence.evaluated)  # or what a window or a state has lost would come in one large step
+    if sequence.length < prompt_length:
         evaluate_prompt(sequence, tokens[:prompt_length])
-    else:
-        sequence.rewind(shared)
-    for start in range(sequence.length, len(tokens), FEW_TOKENS):
-        sequence.evaluate(tokens[start : start + FEW_TOKENS], 0)
+    while (start := sequence.length) < len(tokens):
+        sequence.evaluate(tokens[start : start + min(FEW_TOKENS, sequence.room)], 0)

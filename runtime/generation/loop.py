@@ -6,7 +6,7 @@ from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Protocol
 
 from rowloom.runtime.generation.answer import Answer, Ending, check_characters, prompt_tokens
-from rowloom.runtime.generation.context import Context, evaluate_prompt, restore
+from rowloom.runtime.generation.context import ModelSequence, evaluate_prompt, restore
 from rowloom.runtime.generation.drafting.speculation import Speculation
 from rowloom.runtime.generation.sampling import Sampling
 from rowloom.runtime.text.chat_template import ChatTemplate, Message, Variables, check_messages
@@ -14,7 +14,7 @@ from rowloom.runtime.text.reasoning import Part, ReasoningSplitter
 from rowloom.runtime.text.tokenizer import Tokenizer
 
 
-class LanguageModel(Context, Protocol):
+class LanguageModel(ModelSequence, Protocol):
     """What generation needs of a model."""
 
     @property

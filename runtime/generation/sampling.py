@@ -155,7 +155,7 @@ class Sampler:
         if not (self._penalizes or self._suppressed.size):
             return logits
         settings, logits = self.settings, logits.copy()
-        logits[self._suppressed] = -np.inf
+        logits[self._suppressed[self._suppressed < logits.size]] = -np.inf  # a drafter may have fewer tokens
         if self._penalizes:
             span, factor = settings.repeat_last_n, settings.repeat_penalty
             recent = np.array(history if span < 0 else history[-span:], np.intp)

@@ -42,15 +42,15 @@ class HeadPlan:
         state = cast(RecurrentState, context.memories[self._state])
         return state.logged(self._log_offset, self._hidden.size, context.evaluated - 1)
 
-    def run(self, pool: ThreadPool, context: Context, ahead: int, token: int, hidden: Row) -> tuple[Row, Row]:
-        """The logits and the hidden state after a token that lies `ahead` past the context's end.
+    def run(self, pool: ThreadPool, context: Context, depth: int, token: int, hidden: Row) -> tuple[Row, Row]:
+        """The logits and the hidden state after a token that lies `depth` past the context's end.
 
         The tokens in between must have been run already. `hidden` is that of the one before.
         """
-        position, logits = context.evaluated + ahead, np.empty(self._vocabulary, np.float32)
+        position, logits = context.evaluated + depth, np.empty(self._vocabulary, np.float32)
         self._ids[:], self._hidden_before[:] = token, hidden
         for rows in self._position_rows:
             rows.fill(0, position, 1, context.turned)
-        self._memories[self._cache] = context.memories[self._cache].prepare(context.evaluated, ahead + 1)
+        self._memories[self._cache] = context.memories[self._cache].prepare(context.evaluated, depth + 1)
         self._plan.run(pool, [Segment(position, 1, 1, ctypes.addressof(self._memories))], logits.ctypes.data)
         return logits, self._hidden.copy()

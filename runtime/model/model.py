@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +23,7 @@ from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.context import Context
 from rowloom.runtime.model.drafts import WITHOUT_WEIGHTS, Draft, HeadDrafter, load_draft
 from rowloom.runtime.model.engine import Engine, Pools, Request
+from rowloom.runtime.model.rewinds import PendingRewinds
 from rowloom.runtime.model.shared import CLOSED, Shared
 from rowloom.runtime.native.cores import thread_count
 from rowloom.runtime.native.kernels import Kernels
@@ -49,6 +49,7 @@ class Model:
     threads: int
     prompt_threads: int  # for steps of many tokens
     sampling: Sampling  # the defaults, which its file may set
+    batch_invariant: bool  # whether a prompt has the same bits wherever its batches are cut
 
     def __init__(
         self,
@@ -71,11 +72,8 @@ class Model:
         self.path = file.path
         self.kernels = kernels
         self.context, self.trained_context = engine.context, engine.trained_context
-        self.vocabulary, self.batch, self.threads = (
-            engine.vocabulary,
-            engine.plan.batch,
-            thread_count(threads),
-        )
+        self.vocabulary, self.batch = engine.vocabulary, engine.plan.batch
+        self.threads = thread_count(threads)
         self.prompt_threads = thread_count(self.threads if prompt_threads is None else prompt_threads)
         self._chat_template = _read_chat_template(file, self.vocabulary)
         self.sampling, self.batch_invariant = default_sampling(file), engine.batch_invariant
@@ -95,8 +93,7 @@ class Model:
     def _begin(self, context: Context, owner: bool) -> None:
         self._context: Context | None = context
         self._owner = owner  # of the weights and threads
-        # The tokens that each thread has rewound to, until it continues from them or looks at the context.
-        self._rewound: WeakKeyDictionary[threading.Thread, list[int]] = WeakKeyDictionary()
+        self._rewinds = PendingRewinds()
 
     @classmethod
     def load(
@@ -151,8 +148,10 @@ class Model:
     @property
     def room(self) -> int:
         """How many tokens one call can append and still give the logits that appending them singly would."""
-        turn = self._shared.engine.turning_length
-        return (min(turn, self.context) if turn and self.length < turn else self.context) - self.length
+        turn, length = self._shared.engine.turning_length, self.length
+        if turn is None or length > turn:
+            return self.context - length
+        return min(self.context - length, max(1, turn - length))  # the token that crosses it goes alone
 
     @property
     def lock(self) -> threading.RLock:
@@ -245,7 +244,7 @@ class Model:
         with self.lock:
             context = self._open_context()
             context.rewind(self._checked_length(length))
-            self._rewound[threading.current_thread()] = context.tokens.copy()
+            self._rewinds.note(context)
 
     def close(self) -> None:
         """Free this context. On the loaded model itself, also stop the threads and free the weights."""
@@ -267,18 +266,12 @@ class Model:
         return self._context
 
     def _seen_tokens(self) -> list[int]:
-        if self._rewound:
-            self._rewound.pop(threading.current_thread(), None)
+        self._rewinds.forget_own()
         return self._context.tokens if self._context else []
 
     def _request(self, tokens: Sequence[int], outputs: int) -> Request:
         context = self._open_context()
-        if self._rewound:
-            rewound = self._rewound.pop(threading.current_thread(), None)
-            if rewound is None:  # this thread carries on for the one that rewound
-                self._rewound.clear()
-            else:
-                context.replace_tokens(rewound)
+        self._rewinds.resume(context)
         ids = self._checked(tokens, len(context.tokens))
         if not 0 <= operator.index(outputs) <= len(ids):
             raise RowloomError(f"cannot give logits for {outputs} of {len(ids)} tokens; ask for fewer")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from rowloom.runtime.generation.context import Context
+from rowloom.runtime.generation.context import ModelSequence
 from rowloom.runtime.generation.sampling import Sampler
 
 
@@ -15,7 +15,7 @@ class Guess(NamedTuple):
 class Drafter(Protocol):
     """Guesses tokens for one sequence. A wrong guess costs time, and never changes the text."""
 
-    def guess(self, sequence: Context, text: list[int], settled: int, sampler: Sampler) -> Guess | None:
+    def guess(self, sequence: ModelSequence, text: list[int], settled: int, sampler: Sampler) -> Guess | None:
         """The token after `text`, of which the first `settled` are the model's and the rest are guesses.
 
         At a step's first call `sequence` holds `text[:settled - 1]`. Whatever a drafter appends to it is

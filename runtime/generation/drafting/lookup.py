@@ -1,6 +1,6 @@
 """Guess that the text goes on as it did when its last few tokens occurred before."""
 
-from rowloom.runtime.generation.context import Context, common_prefix
+from rowloom.runtime.generation.context import ModelSequence, common_prefix
 from rowloom.runtime.generation.drafting.drafter import Guess
 from rowloom.runtime.generation.sampling import Sampler
 
@@ -64,7 +64,7 @@ class LookupDrafter:
         self._table = table
         self._learned: list[int] = []
 
-    def guess(self, sequence: Context, text: list[int], settled: int, sampler: Sampler) -> Guess | None:
+    def guess(self, sequence: ModelSequence, text: list[int], settled: int, sampler: Sampler) -> Guess | None:
         if settled == len(text):
             self._learn(text)
         return self._table.guess(text)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rowloom.runtime.generation.answer import Answer
-from rowloom.runtime.generation.context import FEW_TOKENS, Context
+from rowloom.runtime.generation.context import FEW_TOKENS, ModelSequence
 from rowloom.runtime.generation.drafting.drafter import Drafter, Guess, NewDrafter
 from rowloom.runtime.generation.drafting.estimates import RETRY_SHARE, StepCosts, TrackRecord
 from rowloom.runtime.generation.drafting.lookup import LookupDrafter, NgramTable
@@ -43,14 +43,19 @@ class Speculation:
         self._makers: list[NewDrafter] = [lambda: LookupDrafter(table)] if self._lookup else []
         self._makers += [self._drafter] if self._drafter else []
         self._records = [TrackRecord() for _ in self._makers]
-        self._drafters: weakref.WeakKeyDictionary[Context, list[Drafter]] = weakref.WeakKeyDictionary()
+        self._drafters: weakref.WeakKeyDictionary[ModelSequence, list[Drafter]] = weakref.WeakKeyDictionary()
         self._costs = StepCosts()
         self._steps = 0
         self._mean_tokens = self._mean_cost = 1.0  # of a step, relative to one without guesses
         self._drafting = 0.0  # seconds, in this step
 
     def step(self, answers: Sequence[Answer]) -> int:
-        """Add one token or more to each of up to FEW_TOKENS answers, and return how many in all."""
+        """Add one token or more to each of up to FEW_TOKENS answers, and return how many in all.
+
+        An answer at the end of its `room` takes a step alone. LongRoPE evaluates its whole context again
+        there, and so large a step would change the others' logits.
+        """
+        answers = [answer for answer in answers if answer.sequence.room == 1][:1] or answers
         try:
             drafts = self._draft_all(answers)
             parts = [

@@ -121,6 +121,30 @@ def test_answers_read_in_turns_and_around_other_calls(path, kernels, seen_logits
         assert found == expected
 
 
+def test_an_answer_survives_a_long_text_appended_between_two_pieces(path, kernels, seen_logits):
+    """By then a window or a recurrent state has lost the place, and must compute its way back."""
+    with Model.load(path, kernels, threads=1, batch=64) as model:
+        expected = list(model.generate(prompt(30), 70, seed=1))
+        for index, piece in enumerate(model.generate(prompt(30), 70, seed=1)):
+            assert piece == expected[index]
+            if index % 16 == 15 and model.length <= 100:
+                model.evaluate(prompt(150), 0)
+
+
+@pytest.mark.parametrize("draft", [None, "lookup", "self"])
+def test_the_length_at_which_longrope_turns(tmp_path, kernels, draft, seen_logits):
+    """There the whole context is evaluated again, which is for the model to do, and with no company."""
+    path = write_talking_model(tmp_path / "model.gguf", case="phi3-long")
+    prompts = [prompt(length, length) for length in (16, 15, 3, 9, 20)]
+    with Model.load(path, kernels, threads=1, batch=20, draft=None) as model:
+        expected = ["".join(model.generate(each, 24, seed=2)) for each in prompts]
+    with Model.load(path, kernels, threads=1, batch=20, draft=draft) as model:
+        assert ["".join(model.generate(each, 24, seed=2)) for each in prompts * 2] == expected * 2
+        assert model.generate_many(prompts, 24, seed=2) == expected
+        for _ in model.generate(prompts[2], 24, seed=2):
+            model.rewind(0)
+
+
 def test_scores_are_sums_of_log_probabilities(path, kernels, monkeypatch):
     with Model.load(path, kernels, threads=1) as model:
         monkeypatch.setattr(many, "LOGITS_AT_ONCE", 25 * model.vocabulary)

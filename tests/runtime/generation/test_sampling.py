@@ -121,3 +121,8 @@ def test_logits_that_are_not_finite_are_an_error(bad, size):
 def test_refuses_a_setting_out_of_range(setting):
     with pytest.raises(RowloomError, match=next(iter(setting))):
         Sampling(**setting)
+
+
+def test_a_drafter_may_lack_a_suppressed_token():
+    sampler = Sampler(Sampling(temperature=0), suppressed=[2, 7])
+    assert sampler.sample_with_margin(np.array([0, 1, 5], np.float32), []) == (1, 1.0)

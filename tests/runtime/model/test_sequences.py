@@ -99,6 +99,21 @@ def test_threads_that_rewind_one_model_get_their_own_scores(model):
         assert np.array_equal(list(pool.map(score, continuations)), expected)
 
 
+def test_a_rewind_outlasts_any_number_of_another_threads_steps(model):
+    model.evaluate(TOKENS[:20])
+    model.rewind(10)
+
+    def work():
+        model.rewind(5)
+        model.evaluate([1])
+        model.evaluate([2])
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+    model.evaluate([3])
+    assert model.tokens == [*TOKENS[:10], 3]
+
+
 def test_threads_may_hand_a_context_on(model):
     model.rewind(0)
     with ThreadPoolExecutor(1) as pool:
