@@ -12,7 +12,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-FEW_TOKENS = 16
+from rowloom.runtime.native.abi import FEW_TOKENS
 
 Logits = NDArray[np.float32]
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.generation.answer import Answer, check_characters, check_length, prompt_tokens, token_ids
-from rowloom.runtime.generation.context import FEW_TOKENS, Logits, common_prefix, evaluate_prompt, exact_cut
+from rowloom.runtime.generation.context import Logits, common_prefix, evaluate_prompt, exact_cut
 from rowloom.runtime.generation.loop import LanguageModel
 from rowloom.runtime.generation.sampling import Sampling
+from rowloom.runtime.native.abi import FEW_TOKENS
 
 MAX_HELD_TOKENS = 1 << 13  # no further answer starts while those under way hold this many
 LOGITS_AT_ONCE = 1 << 24  # 64 MB, for any vocabulary

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rowloom.runtime.generation.context import FEW_TOKENS, common_prefix
+from rowloom.runtime.generation.context import common_prefix
 from rowloom.runtime.generation.drafting.drafter import Drafter, Guess
 from rowloom.runtime.generation.drafting.from_logits import guess_from_logits, shared_vocabulary
 from rowloom.runtime.generation.sampling import Sampler
@@ -14,6 +14,7 @@ from rowloom.runtime.model.engine import Engine, Request
 from rowloom.runtime.model.four_bit_copy import four_bit_copy
 from rowloom.runtime.model.head_plan import Row
 from rowloom.runtime.model.shared import Shared
+from rowloom.runtime.native.abi import FEW_TOKENS
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.native.thread_pool import ThreadPool
 from rowloom.runtime.nn.weights import WeightStore

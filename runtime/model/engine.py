@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.architectures import architecture_of
-from rowloom.runtime.generation.context import FEW_TOKENS
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.context import Context
 from rowloom.runtime.model.head_plan import HeadPlan
+from rowloom.runtime.native.abi import FEW_TOKENS
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.native.program import Segment
 from rowloom.runtime.native.thread_pool import ThreadPool

@@ -7,6 +7,7 @@ from typing import Any
 from rowloom.runtime.gguf.tensor import Tensor
 
 ABI_VERSION = 1
+FEW_TOKENS = 16  # a step of up to so many tokens takes one set of kernels, and a larger step another
 
 
 class Weights(ctypes.Structure):

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.memory import CACHE_LINE, HUGE_PAGE, reserve
+from rowloom.runtime.native.abi import FEW_TOKENS
 
-FEW_TOKENS = 16  # a step of more takes the chunked form
-CHUNK = 16  # which can leave a state only at multiples of this
+CHUNK = 16  # a step of more than FEW_TOKENS can leave a state only at multiples of this
 REWIND_MARGIN = 16  # tokens before the end to which a sequence can go back with nothing to evaluate again
 # A prompt's state lags by up to a chunk and the margin, and serves for another margin. The C has it too.
 LOGGED_TOKENS = CHUNK + 2 * REWIND_MARGIN

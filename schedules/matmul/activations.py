@@ -1,4 +1,4 @@
-"""Turning one token's activations into the operands that a operand layout multiplies."""
+"""Turning one token's activations into the operands that an operand layout multiplies."""
 
 from typing import Any
 

@@ -90,7 +90,7 @@ def tile_product(
     weights = weight_tensors(operands, shape, vectors, lanes)
     words = te.placeholder((*outer, shape.chunks, tokens, operands.steps), dot.word, "activation_words")
     before = te.placeholder(tile, "float32", "before")
-    # Pairs take both halves of a run in each step.
+    # Winograd's inner product takes both halves of a run in each step.
     steps = HALF_STEPS if operands.winograd_steps else operands.steps
     later = [
         te.placeholder(t.shape, t.dtype, f"later_{n}") for t, n in ((weights[0], "codes"), (words, "words"))

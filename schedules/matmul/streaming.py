@@ -124,7 +124,7 @@ def _prefetched(target: Target, format: Format, rows: int, block: Expr, offsets:
 
 
 def _activation_views(target: Target, format: Format, tokens: Expr) -> dict[str, View]:
-    """Activations are prepared for the exact operand layout, in whose runs the short runs of floats lie."""
+    """Activations come in the exact operand layout. Floats stream in shorter runs, cut from those."""
     exact, streamed = exact_operands(target, format), streamed_operands(target, format)
     views = activation_views(exact, ColumnSplit.of(exact, format.columns // exact.run), tokens)
     if exact.integer:

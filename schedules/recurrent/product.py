@@ -17,7 +17,7 @@ from rowloom.schedules.tir.vectors import Expr
 _DOT = Dot("f32")
 _LEAST_SUMS = 8  # two multipliers with a latency of four need so many independent sums
 
-Finish = Callable[[Expr, Expr, Expr], Expr]  # from a dot product, its row and its column
+Epilogue = Callable[[Expr, Expr, Expr], Expr]  # from a dot product, its row and its column
 
 
 def product(
@@ -26,11 +26,11 @@ def product(
     left: View,
     right: str,
     result: View,
-    finish: Finish = lambda dot, row, column: dot,
+    epilogue: Epilogue = lambda dot, row, column: dot,
     even_steps: bool = True,
     prefetches: bool = False,
 ) -> Stage:
-    """`result[row, column] = finish(left[row] . right[:, column], row, column)`.
+    """`result[row, column] = epilogue(left[row] . right[:, column], row, column)`.
 
     `shape` is (rows, steps, columns). `right` and `result` are dense. A count of rows that is known only
     at run time is a multiple of 16. With `prefetches`, each step fetches a cache line.
@@ -52,12 +52,12 @@ def product(
         term = _DOT.product(b[part, v, at, lane], a[block * tile_rows + row, at], j)
         return te.sum(term, axis=[step, unit, j])
 
-    def finished(block: Expr, part: Expr, row: Expr, v: Expr, lane: Expr) -> Expr:
+    def element(block: Expr, part: Expr, row: Expr, v: Expr, lane: Expr) -> Expr:
         total = reduce(add, [dots(block, part, way, row, v, lane) for way in range(ways)])
-        return finish(total, block * tile_rows + row, (part * vectors + v) * lanes + lane)
+        return epilogue(total, block * tile_rows + row, (part * vectors + v) * lanes + lane)
 
     dots = te.compute((blocks, parts, ways, tile_rows, vectors, lanes), dot, "dots")
-    sch = schedule_of(te.compute((blocks, parts, tile_rows, vectors, lanes), finished, "result"))
+    sch = schedule_of(te.compute((blocks, parts, tile_rows, vectors, lanes), element, "result"))
     sch.compute_at("dots", sch.get_loops("result")[1], preserve_unit_loops=True)
     *_, way, row, v, lane, step, _, _ = sch.get_loops("dots")
     sch.set_scope("dots", 0, "local")

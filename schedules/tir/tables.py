@@ -41,7 +41,7 @@ def _expression(cube: NDArray[np.float64], digits: list[_Digits], indices: Seque
         if np.nanmin(steps, initial=np.inf) < np.nanmax(steps, initial=-np.inf):
             irregular.insert(0, digit)
             continue
-        cube = cube.take(0, axis)
+        cube = np.asarray(cube.take(0, axis))
         if not np.isnan(steps).all():
             _add_term(terms, digit, int(np.nanmax(steps)))
     if irregular:

@@ -5,7 +5,7 @@ from collections import deque
 from itertools import pairwise
 from statistics import median_low
 
-from rowloom.runtime.generation.context import FEW_TOKENS
+from rowloom.runtime.native.abi import FEW_TOKENS
 
 ASSUMED_SLOPE = 0.1  # the cost of a further token, as a share of a step, until it has been measured
 LEAST_SLOPE = 0.005

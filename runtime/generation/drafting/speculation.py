@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rowloom.runtime.generation.answer import Answer
-from rowloom.runtime.generation.context import FEW_TOKENS, ModelSequence
+from rowloom.runtime.generation.context import ModelSequence
 from rowloom.runtime.generation.drafting.drafter import Drafter, Guess, NewDrafter
 from rowloom.runtime.generation.drafting.estimates import RETRY_SHARE, StepCosts, TrackRecord
 from rowloom.runtime.generation.drafting.lookup import LookupDrafter, NgramTable
+from rowloom.runtime.native.abi import FEW_TOKENS
 
 RATE_MEMORY = 0.97
 
