@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Iterator, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from rowloom.runtime.generation.answer import Answer, Ending, check_characters, prompt_tokens
@@ -25,6 +26,19 @@ class LanguageModel(ModelSequence, Protocol):
     def speculation(self) -> Speculation: ...
 
 
+@dataclass
+class _AnswerRecord:
+    """What the next prompt must know of an answer, even if its reader has dropped it."""
+
+    answer: weakref.ref[Answer]
+    prompt: list[int]
+    was_read: bool = False  # to its end
+
+
+# The answer that last began in each model's own context.
+_LATEST: MutableMapping[LanguageModel, _AnswerRecord] = weakref.WeakKeyDictionary()
+
+
 class Generation(Iterator[str]):
     """An answer that is computed as it is read, in pieces of whole characters.
 
@@ -37,6 +51,7 @@ class Generation(Iterator[str]):
         self.reused_tokens = self.prompt_tokens = self.decoded_tokens = self.steps = 0
         self.prompt_seconds = self.decode_seconds = 0.0
         self._model, self._answer, self._exact = model, answer, exact
+        self._record = _AnswerRecord(weakref.ref(answer), answer.history.copy())
         self._parts_read = 0
 
     @property
@@ -75,19 +90,25 @@ class Generation(Iterator[str]):
                     self._step()
                 else:
                     self._read_prompt()
+        self._record.was_read = True
 
     def _read_prompt(self) -> None:
         model, prompt, start = self._model, self._answer.history, time.perf_counter()
-        latest, latest_prompt_length = _LATEST.get(model, (None, 0))
-        previous = latest() if latest else None
+        latest, held = _LATEST.get(model), model.tokens
+        previous = latest.answer() if latest else None
         # An answer that is still being read moves to a sequence of its own, or each would evict the other.
         if previous and previous is not self._answer and not previous.ending:
             previous.sequence = model.fork()
-        _LATEST[model] = weakref.ref(self._answer), len(prompt)
+        _LATEST[model] = self._record
 
         # A prompt that goes on from an answer, or from the caller's own `evaluate`, keeps all of that.
-        held = model.length
-        goes_on = held != latest_prompt_length and 0 < held < len(prompt) and prompt[:held] == model.tokens
+        goes_on = 0 < len(held) < len(prompt) and prompt[: len(held)] == held
+        if latest and held[: len(latest.prompt)] == latest.prompt:
+            # How much of an unread answer the context holds depends on the guesses, so none of it is kept.
+            keeps_answer = latest.was_read and held != latest.prompt and (goes_on or not self._exact)
+            if not keeps_answer:
+                model.rewind(len(latest.prompt))
+                goes_on = False
         logits, self.reused_tokens = evaluate_prompt(model, prompt, self._exact and not goes_on)
         evaluated = len(prompt) - self.reused_tokens
         self._answer.choose(logits)
@@ -103,10 +124,6 @@ class Generation(Iterator[str]):
         self.decode_seconds += time.perf_counter() - start
         if answer.ending and answer.sequence is not self._model:
             answer.sequence.close()
-
-
-# The answer that last began in each model's own context, and the length of its prompt.
-_LATEST: MutableMapping[LanguageModel, tuple[weakref.ref[Answer], int]] = weakref.WeakKeyDictionary()
 
 
 def complete(

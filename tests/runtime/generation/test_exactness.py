@@ -121,6 +121,22 @@ def test_answers_read_in_turns_and_around_other_calls(path, kernels, seen_logits
         assert found == expected
 
 
+@pytest.mark.parametrize("draft", [None, "self"])
+@pytest.mark.parametrize("read_to_the_end", [False, True])
+def test_a_prompt_that_quotes_part_of_the_last_answer(path, kernels, draft, read_to_the_end, seen_logits):
+    """How far the model had got with an answer that was left unread depends on its guesses."""
+    with Model.load(path, kernels, threads=1, draft=draft) as model:
+        answer = model.generate(prompt(30), 20, seed=1)
+        while len(answer.tokens) < 8:
+            next(answer)
+        following = prompt(30) + answer.tokens[:8] + prompt(20, 1)
+        if read_to_the_end:
+            list(answer)
+        assert list(model.generate(following, 3, seed=1)) == list(
+            model.sequence().generate(following, 3, seed=1)
+        )
+
+
 def test_an_answer_survives_a_long_text_appended_between_two_pieces(path, kernels, seen_logits):
     """By then a window or a recurrent state has lost the place, and must compute its way back."""
     with Model.load(path, kernels, threads=1, batch=64) as model:
