@@ -14,6 +14,7 @@ from rowloom.runtime.generation.sampling import Sampling
 from rowloom.runtime.native.abi import FEW_TOKENS
 
 MAX_HELD_TOKENS = 1 << 13  # no further answer starts while those under way hold this many
+MAX_STATE_BYTES = 1 << 30  # of the recurrent layers of all sequences under way
 LOGITS_AT_ONCE = 1 << 24  # 64 MB, for any vocabulary
 MAX_SCORED_TOGETHER = 32
 
@@ -34,9 +35,10 @@ def generate_many(
     texts = [""] * len(all_tokens)
     running: dict[int, Answer] = {}
     start = model.sequence()  # holds what the next prompts have in common
+    most_running = _affordable(model, FEW_TOKENS)
     while waiting or running:
         with model.lock:
-            if waiting and _has_room(list(running.values()), all_tokens[waiting[0]]):
+            if waiting and _has_room(list(running.values()), most_running, all_tokens[waiting[0]]):
                 index = waiting.popleft()
                 prompt, following = all_tokens[index], all_tokens[waiting[0]] if waiting else []
                 running[index] = answer = Answer(model, model.tokenizer, prompt, sampling, max_tokens, stop)
@@ -58,8 +60,13 @@ def _branch(start: LanguageModel, prompt: list[int], following: list[int]) -> La
     return start.fork()
 
 
-def _has_room(running: list[Answer], prompt: list[int]) -> bool:
-    if len(running) in (0, FEW_TOKENS):
+def _affordable(model: LanguageModel, sequences: int) -> int:
+    """So many sequences, or as many as their recurrent states leave room for."""
+    return max(1, min(sequences, MAX_STATE_BYTES // max(1, model.sequence_bytes)))
+
+
+def _has_room(running: list[Answer], most_running: int, prompt: list[int]) -> bool:
+    if len(running) in (0, most_running):
         return not running
     histories = [*(answer.history for answer in running), prompt]
     shared = common_prefix(histories[0], prompt)  # held once, for all of them
@@ -76,7 +83,10 @@ def score(model: LanguageModel, prompt: Text, continuations: Iterable[Text]) -> 
     scores = [float(after_prompt[ending[0]]) if ending else 0.0 for ending in endings]
 
     sequences: dict[int, LanguageModel] = {}
-    for stretches in _steps(endings, max(1, min(model.batch, LOGITS_AT_ONCE // model.vocabulary))):
+    most_tokens = max(1, min(model.batch, LOGITS_AT_ONCE // model.vocabulary))
+    for stretches in _steps(endings, most_tokens, _affordable(model, MAX_SCORED_TOGETHER)):
+        for index in [index for index in sequences if index < stretches[0][0]]:
+            sequences.pop(index).close()  # before the next ones take memory
         sequences = {index: sequences.get(index) or reader.fork() for index, _, _ in stretches}
         parts = [
             (sequences[index], endings[index][first:end], end - first) for index, first, end in stretches
@@ -87,7 +97,7 @@ def score(model: LanguageModel, prompt: Text, continuations: Iterable[Text]) -> 
     return scores
 
 
-def _steps(endings: list[list[int]], size: int) -> Iterator[list[tuple[int, int, int]]]:
+def _steps(endings: list[list[int]], size: int, most_stretches: int) -> Iterator[list[tuple[int, int, int]]]:
     """Steps of up to `size` tokens, as (continuation, first token, end). A last token needs no evaluation."""
     stretches, room = [], size
     for index, ending in enumerate(endings):
@@ -96,7 +106,7 @@ def _steps(endings: list[list[int]], size: int) -> Iterator[list[tuple[int, int,
             end = min(first + room, len(ending) - 1)
             stretches.append((index, first, end))
             room, first = room - (end - first), end
-            if not room or len(stretches) == MAX_SCORED_TOGETHER:
+            if not room or len(stretches) == most_stretches:
                 yield stretches
                 stretches, room = [], size
     if stretches:

@@ -29,7 +29,7 @@ from rowloom.runtime.native.cores import thread_count
 from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.native.thread_pool import ThreadPool
 from rowloom.runtime.nn.weights import WeightStore
-from rowloom.runtime.text.chat_template import ChatTemplate, Message, Variables
+from rowloom.runtime.text.chat_template import ChatTemplate, Message, Variables, read_chat_template
 from rowloom.runtime.text.tokenizer import Tokenizer
 
 DEFAULT_BATCH = 512
@@ -49,6 +49,7 @@ class Model:
     threads: int
     prompt_threads: int  # for steps of many tokens
     sampling: Sampling  # the defaults, which its file may set
+    sequence_bytes: int  # that each sequence takes beside its KV cache, for the state of recurrent layers
     batch_invariant: bool  # whether a prompt has the same bits wherever its batches are cut
 
     def __init__(
@@ -75,7 +76,7 @@ class Model:
         self.vocabulary, self.batch = engine.vocabulary, engine.plan.batch
         self.threads = thread_count(threads)
         self.prompt_threads = thread_count(self.threads if prompt_threads is None else prompt_threads)
-        self._chat_template = _read_chat_template(file, self.vocabulary)
+        self._chat_template = read_chat_template(file, self.vocabulary)
         self.sampling, self.batch_invariant = default_sampling(file), engine.batch_invariant
         pools = {count: ThreadPool(kernels.library, count) for count in {self.threads, self.prompt_threads}}
         pool = pools[self.threads]
@@ -89,6 +90,7 @@ class Model:
         new_drafter = partial(drafter, self._shared) if drafter else None
         self.speculation = Speculation(lookup=draft not in (None, "none"), drafter=new_drafter)
         self._begin(engine.new_context(), owner=True)
+        self.sequence_bytes = sum(memory.fixed_bytes for memory in self._open_context().memories)
 
     def _begin(self, context: Context, owner: bool) -> None:
         self._context: Context | None = context
@@ -287,15 +289,3 @@ class Model:
             raise RowloomError("the prompt is empty; give at least one token")
         check_length(held + len(tokens), self)
         return token_ids(tokens, self)
-
-
-def _read_chat_template(file: GgufFile, vocabulary: int) -> ChatTemplate | None:
-    if file.text("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
-        return None
-    tokenizer = Tokenizer.from_gguf(file)
-    if len(tokenizer) > vocabulary:
-        raise file.error(
-            f"the tokenizer has {len(tokenizer)} tokens and the embeddings only {vocabulary}; "
-            "convert the model again"
-        )
-    return ChatTemplate.from_gguf(file, tokenizer)

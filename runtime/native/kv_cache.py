@@ -67,6 +67,8 @@ class KvLayout:
 class KvCache:
     """One sequence's pages. A page returns to the system once no sequence holds it."""
 
+    fixed_bytes = 0
+
     def __init__(self, layout: KvLayout) -> None:
         self.layout = layout
         self._pages: dict[int, Page] = {}

@@ -6,6 +6,10 @@ from typing import Protocol
 class LayerMemory(Protocol):
     """One sequence's KV cache or recurrent state, for one or more layers. Dropping it frees it."""
 
+    @property
+    def fixed_bytes(self) -> int:
+        """About what a sequence that generates takes, whatever its length."""
+
     def prepare(self, position: int, tokens: int, continues: bool = False) -> int:
         """Get ready for a step over these positions, and return the address that its operators take.
 

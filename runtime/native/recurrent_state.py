@@ -73,6 +73,11 @@ class RecurrentState:
     def state_count(self) -> int:
         return len(self._states) - 1 + len(self._spare)
 
+    @property
+    def fixed_bytes(self) -> int:
+        """Three current states, the checkpoint at the end of the prompt, and the log."""
+        return 4 * self.layout.state_bytes + self.layout.log_bytes
+
     def prepare(self, position: int, tokens: int, continues: bool = False) -> int:
         source, end, is_prompt = self._states[-1], position + tokens, tokens > FEW_TOKENS
         self._source, source.unsure_until = source, -1

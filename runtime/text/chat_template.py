@@ -132,3 +132,16 @@ def check_messages(messages: Sequence[Message]) -> int:
         for value in message.values():
             check_unicode(value)
     return sum(len(message["content"]) for message in messages)
+
+
+def read_chat_template(file: GgufFile, vocabulary: int) -> ChatTemplate | None:
+    """The template and tokenizer of a model with so many embeddings, unless its file has no tokenizer."""
+    if file.text("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
+        return None
+    tokenizer = Tokenizer.from_gguf(file)
+    if len(tokenizer) > vocabulary:
+        raise file.error(
+            f"the tokenizer has {len(tokenizer)} tokens and the embeddings only {vocabulary}; "
+            "convert the model again"
+        )
+    return ChatTemplate.from_gguf(file, tokenizer)

@@ -109,6 +109,24 @@ def test_many_prompts_share_steps_and_their_start(path, kernels, monkeypatch):
         assert max(sizes) == 8
 
 
+def test_recurrent_states_limit_the_sequences_in_a_step(tmp_path, kernels, monkeypatch):
+    with Model.load(write_talking_model(tmp_path / "model.gguf", case="qwen35"), kernels, threads=1) as model:
+        prompts = [prompt(5, seed) for seed in range(8)]
+        texts, scores = model.generate_many(prompts, 4, seed=1), model.score(prompt(20), prompts)
+        sizes, run = [], model._shared.engine.plan.run
+
+        def spy(pool, segments, logits):
+            sizes.append(len(segments))
+            return run(pool, segments, logits)
+
+        monkeypatch.setattr(model._shared.engine.plan, "run", spy)
+        monkeypatch.setattr(many, "MAX_STATE_BYTES", 3 * model.sequence_bytes)
+        assert model.generate_many(prompts, 4, seed=1) == texts
+        assert max(sizes) == 3
+        assert model.score(prompt(20), prompts) == pytest.approx(scores, rel=1e-3)
+        assert max(sizes) == 3
+
+
 def test_answers_read_in_turns_and_around_other_calls(path, kernels, seen_logits):
     with Model.load(path, kernels, threads=1) as model:
         expected = [list(model.generate(prompt(30, seed), 40, seed=1)) for seed in (1, 2)]
