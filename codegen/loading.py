@@ -21,7 +21,6 @@ from rowloom.runtime.native.kernels import Kernels
 from rowloom.runtime.native.quantizer import DRAFT_FORMAT
 from rowloom.runtime.nn.hyperparameters import Hyperparameters
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.targets import TARGETS
 
 SLOW_LOAD_BYTES = 1 << 30
 
@@ -96,7 +95,7 @@ def _draft_spec(draft: Draft) -> Draft:
 
 def _tuned_threads(file: GgufFile, kernels: Kernels) -> tuple[int | None, int | None]:
     """For generation and for prompts, if they were tuned with the cores that this process has."""
-    if workload := workload_of_model(file, TARGETS[kernels.target]):
+    if workload := workload_of_model(file):
         wanted = threads_task(workload)
         # A record of another layout of the same weights serves if this one has none.
         for record in sorted(stored_records(this_cpu()), key=lambda record: record.task != wanted):

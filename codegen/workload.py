@@ -6,12 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rowloom.codegen.files.roles import READ_BY_ROW
-from rowloom.codegen.library.layouts import layout_for
 from rowloom.codegen.library.records.record import THREADS, Task
 from rowloom.runtime.gguf.file import GgufFile, StoredTensor
 from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.schedules.formats import FORMATS
-from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles.settings import shape_class
 
 COMMON_FORMATS = ("Q4_K", "Q6_K", "Q8_0", "Q4_0", "Q6_0", "BF16")
@@ -25,13 +23,13 @@ class MatrixShape:
     token_share: float = 1  # an expert sees only some of the tokens
 
 
-# Each shape's multiply-adds, by the stored format, the layout that it is repacked to, and the shape class.
-Workload = dict[tuple[str, str, str], Counter[MatrixShape]]
+# Each shape's multiply-adds, by the stored format and the shape class.
+Workload = dict[tuple[str, str], Counter[MatrixShape]]
 
 
-def workload_of_formats(names: Iterable[str], target: Target) -> Workload:
+def workload_of_formats(names: Iterable[str]) -> Workload:
     shapes = [(MatrixShape(4096, 4096), 4), (MatrixShape(3072, 1024), 1)]
-    return _gathered(target, ((tensor_type(name.strip()).name, *shape) for name in names for shape in shapes))
+    return _gathered((tensor_type(name.strip()).name, *shape) for name in names for shape in shapes)
 
 
 def multiplied_tensors(file: GgufFile) -> Iterator[tuple[StoredTensor, float]]:
@@ -43,7 +41,7 @@ def multiplied_tensors(file: GgufFile) -> Iterator[tuple[StoredTensor, float]]:
             yield tensor, min(1, used / math.prod(tensor.shape[2:])) if used else 1
 
 
-def workload_of_model(file: GgufFile, target: Target) -> Workload:
+def workload_of_model(file: GgufFile) -> Workload:
     matrices = (
         (
             tensor.type.name,
@@ -52,20 +50,19 @@ def workload_of_model(file: GgufFile, target: Target) -> Workload:
         )
         for tensor, share in multiplied_tensors(file)
     )
-    workload = _gathered(target, matrices)
+    workload = _gathered(matrices)
     least = SMALLEST_SHARE * sum(shapes.total() for shapes in workload.values())
     return {key: shapes for key, shapes in workload.items() if shapes.total() >= least}
 
 
 def threads_task(workload: Workload) -> Task:
-    (_, layout, _), shapes = next(iter(workload.items()))
-    return Task(THREADS, layout, str(shapes.most_common(1)[0][0].cols))
+    (format, _), shapes = next(iter(workload.items()))
+    return Task(THREADS, format, str(shapes.most_common(1)[0][0].cols))
 
 
-def _gathered(target: Target, matrices: Iterable[tuple[str, MatrixShape, int]]) -> Workload:
+def _gathered(matrices: Iterable[tuple[str, MatrixShape, int]]) -> Workload:
     """The costliest first."""
     workload: Workload = defaultdict(Counter)
     for format, shape, cost in matrices:
-        layout = layout_for(target, format, shape.rows, shape.cols)
-        workload[format, layout, shape_class(shape.cols)][shape] += cost
+        workload[format, shape_class(shape.cols)][shape] += cost
     return dict(sorted(workload.items(), key=lambda item: -item[1].total()))

@@ -36,7 +36,8 @@ class Contents:
     ) -> None:
         self.target, self.platform, self.settings = target, platform, settings
         self.units: list[Unit] = []
-        layouts = with_layouts(target, formats)
+        tuned = [tiles.layout for (name, _), tiles in settings.matmul.items() if name in formats]
+        layouts = with_layouts(target, [*formats, *filter(None, tuned)])
         self.tiles = settings.attention_tiles(target)
         self.matmul_tiles = {
             name: {shape: settings.matmul_tiles(target, FORMATS[name], shape) for shape in SHAPE_CLASSES}
@@ -136,11 +137,14 @@ class Contents:
             if tokens in unrolled:
                 rows = unrolled_streams(target, format, tiles, tokens) * row_tile
                 kernel = self._kernel("matmul.streaming", "stream", format.name, tokens, rows)
+                distance = tiles.prefetch_bytes
             else:
                 rows = tiles.batch_streams * row_tile
                 kernel = self._kernel("matmul.streaming", "stream_batch", format.name, fewest_looped, rows)
+                distance = tiles.batch_prefetch_bytes
+            streams = memory_streams(format, rows)
             tiles_by_tokens.append(
-                {"multiply": kernel, "rows": rows, "streams": memory_streams(format, rows)}
+                {"multiply": kernel, "rows": rows, "streams": streams, "prefetch_bytes": distance}
             )
         return tiles_by_tokens
 
@@ -148,7 +152,7 @@ class Contents:
         target, name, kind = self.target, format.name, tensor_type(format.name)
         exact, panel = exact_operands(target, format), panel_operands(target, format, tiles)
         zero, coarsest = zero_code(target, format), format.scheme.coarsest_run
-        faster = [] if tiles.keep_layout else faster_layouts(target, name)
+        faster = faster_layouts(target, name, tiles.layout)
         low, high = format.code_range if exact.integer else (0, 0)
         panel_zero = zero if panel == exact or panel.winograd_steps else 128 * bool(panel.largest)
         unroll = panel.turn(tiles.unroll)
@@ -179,6 +183,6 @@ class Contents:
             ],
             "panel_turns": panel.steps // unroll,
             "panel_fetch_lines": panel_fetch_lines(tiles.tile_vectors * target.lanes, unroll),
-            "tiles": asdict(tiles),
+            "tiles": {name: value for name, value in asdict(tiles).items() if not isinstance(value, str)},
             "division": asdict(self.settings.division),
         }

@@ -54,7 +54,7 @@ def render_glue(contents: Sequence[Contents], folder: Path) -> list[Path]:
         most_step_rows=MOST_STEP_ROWS,
         most_block_tokens=max(TOKEN_BLOCKS),
         tile_names=[field.name for field in fields(AttentionTiles)],
-        matmul_tile_names=[field.name for field in fields(MatmulTiles)],
+        matmul_tile_names=[field.name for field in fields(MatmulTiles) if field.type is not str],
         division_names=[field.name for field in fields(WorkDivision)],
         most_chunks=MOST_CHUNKS,
         executor=contents[0].executor(),

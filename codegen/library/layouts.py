@@ -5,7 +5,13 @@ from itertools import permutations
 
 from rowloom.codegen.library.user_formats import define
 from rowloom.runtime.errors import RowloomError
-from rowloom.runtime.gguf.tensor_types import INTERLEAVED_FORM, TensorType, memory_type, tensor_type
+from rowloom.runtime.gguf.tensor_types import (
+    INTERLEAVED_FORM,
+    MEMORY_ID_OFFSETS,
+    TensorType,
+    memory_type,
+    tensor_type,
+)
 from rowloom.schedules.formats import FORMATS, Format
 from rowloom.schedules.formats.memory_layout import has_memory_layout
 from rowloom.schedules.targets import Target
@@ -33,10 +39,23 @@ def find_formats(formats: FormatChoice) -> list[str]:
     return [*(name for name in FORMATS if name in wanted), *sorted(in_memory)]
 
 
-def faster_layouts(target: Target, name: str) -> list[TensorType]:
-    """The layouts that a format is worth copying to, the fastest first."""
+def possible_layouts(name: str) -> list[str]:
+    """Those that tuning may choose for a stored format: itself, its twin, and the layouts in memory."""
+    if name not in FORMATS:
+        return []
+    twins = [INTERLEAVED_FORM[name].name] if name in INTERLEAVED_FORM else []
+    rows = MEMORY_ID_OFFSETS if has_memory_layout(FORMATS[name]) else ()
+    return [*(memory_type(tensor_type(name), count).name for count in rows), *twins, name]
+
+
+def faster_layouts(target: Target, name: str, chosen: str = "") -> list[TensorType]:
+    """The layouts that a format is worth copying to, the fastest first. Tuning may have `chosen` that one."""
     kind, format = tensor_type(name), FORMATS[name]
     twins = [INTERLEAVED_FORM[name]] if name in INTERLEAVED_FORM else []
+    if chosen == name or name not in FORMATS:
+        return []
+    if chosen:
+        return [tensor_type(chosen), *(twin for twin in twins if twin.name != chosen)]
     if any(twin.interleave >= 16 for twin in twins) or not has_memory_layout(format):
         return twins
     # Interleaved bytes and floats are as fast as memory already, and so are nibbles in whole vectors.
@@ -46,9 +65,9 @@ def faster_layouts(target: Target, name: str) -> list[TensorType]:
     return [memory_type(kind, target.memory_rows), *twins]
 
 
-def layout_for(target: Target, name: str, rows: int, cols: int) -> str:
-    """What `rowloom_fastest_layout` answers in a library that is not tuned."""
-    return next((kind.name for kind in faster_layouts(target, name) if kind.holds(rows, cols)), name)
+def layout_for(target: Target, name: str, rows: int, cols: int, chosen: str = "") -> str:
+    """What `rowloom_fastest_layout` answers."""
+    return next((kind.name for kind in faster_layouts(target, name, chosen) if kind.holds(rows, cols)), name)
 
 
 def with_layouts(target: Target, formats: list[str]) -> list[str]:

@@ -1,45 +1,63 @@
-"""Telling which of two candidates is faster on a noisy machine."""
+"""Telling which of two candidates is faster on a machine whose speed changes from second to second."""
 
+import math
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 Timer = Callable[[], float]  # seconds for one sample
-LEAST_GAIN = 1.015
-LEAST_MEMORY_GAIN = 1.05  # what reads memory fastest changes with the load that others put on it
+LEAST_GAIN = 1.02
 MOST_LOSS = 0.97
-# After so many rounds, a candidate needs this median speed-up to go on.
-HURDLES = {1: 0.7, 3: 0.97, 7: 1.005, 13: LEAST_GAIN}
-ROUNDS, MOST_DEFEATS = 21, 4  # an equal candidate loses so few once in 280 comparisons
+FEWEST_ROUNDS = 3
 
 
-def take_turns(first: Timer, second: Timer, turn: int) -> tuple[float, float]:
-    """Each goes first in every other round, as a machine's speed drifts."""
-    if turn % 2:
-        late, early = second(), first()
-        return early, late
-    return first(), second()
+@dataclass(frozen=True)
+class Estimate:
+    """Of a candidate's speed over the incumbent's."""
+
+    gain: float
+    error: float  # one standard error
+    rounds: int
 
 
-def speed_up(incumbent: Timer, candidate: Timer, turn: int) -> float:
-    old, new = take_turns(incumbent, candidate, turn)
-    return old / new
+def _estimate(ratios: list[float]) -> Estimate:
+    """A trimmed mean, with Yuen's error. Trimming drops the rounds in which the machine changed speed."""
+    logs, cut = sorted(map(math.log, ratios)), (len(ratios) + 1) // 5
+    kept = logs[cut : len(logs) - cut]
+    spread = statistics.stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
+    return Estimate(math.exp(statistics.fmean(kept)), spread * math.sqrt(len(logs)) / len(kept), len(logs))
+
+
+def _estimates(incumbent: Timer, candidate: Timer, rounds: int) -> Iterator[Estimate]:
+    """A round times one right after the other, and each goes first in every other round."""
+    ratios = []
+    for turn in range(rounds):
+        if turn % 2:
+            new, old = candidate(), incumbent()
+        else:
+            old, new = incumbent(), candidate()
+        ratios.append(old / new)
+        if len(ratios) >= FEWEST_ROUNDS:
+            yield _estimate(ratios)
 
 
 def wins(incumbent: Timer, candidate: Timer, least_gain: float = LEAST_GAIN) -> bool:
-    """Whether the candidate is faster by more than the noise."""
-    gains: list[float] = []
-    for turn in range(ROUNDS):
-        gains.append(speed_up(incumbent, candidate, turn))
-        if (
-            statistics.median(gains) < HURDLES.get(len(gains), 0)
-            or sum(gain <= 1 for gain in gains) > MOST_DEFEATS
-        ):
+    """Whether the candidate is faster, and by more than the noise. It takes more rounds in more noise."""
+    for found in _estimates(incumbent, candidate, rounds=40):
+        if found.gain + 2 * found.error < least_gain:
             return False
-        if len(gains) >= 7 and min(gains) > 1.1:
+        if found.rounds >= 8 and found.gain >= max(least_gain, 1 + 3.5 * found.error):
+            return True
+    return False
+
+
+def speed_up(
+    incumbent: Timer, candidate: Timer, bar: float | None = None, deadline: float = math.inf
+) -> float:
+    """The candidate's gain. Timing ends early once that is clearly above or below `bar`."""
+    for found in _estimates(incumbent, candidate, rounds=15):
+        settled = bar is not None and found.rounds >= 5 and abs(found.gain - bar) > 2.5 * found.error
+        if settled or time.monotonic() > deadline:
             break
-    return statistics.median(gains) >= least_gain
-
-
-def holds(incumbent: Timer, candidate: Timer) -> bool:
-    """Whether the candidate is at least about as fast."""
-    return statistics.median(speed_up(incumbent, candidate, turn) for turn in range(7)) >= MOST_LOSS
+    return found.gain

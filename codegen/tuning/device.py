@@ -12,13 +12,16 @@ from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.glue import render, render_glue
 from rowloom.codegen.library.linking import compile_c, link
 from rowloom.codegen.library.machine import PLATFORMS, Platform, host_platform
+from rowloom.codegen.library.records.record import Record, encode
 from rowloom.codegen.library.units import Compiler
 from rowloom.codegen.system.child import Child
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.native.cores import MAX_THREADS, default_threads
+from rowloom.schedules.targets import Target
 
 CALL_SECONDS = 20  # for a candidate to return
-PATIENCE_SECONDS = 60  # for any one answer, which may take uploads
+ANSWER_SECONDS = 60  # for an answer, which may take uploads
+PATIENT_SECONDS = 1200  # for one that takes a build, or loading a model
 EXPORTS = ("__tvm_ffi_*",)
 
 
@@ -53,16 +56,22 @@ class Device:
             f"{self.address} is no Linux on x86-64 or arm64; run `codegen tune` on that machine"
         )
 
-    def ask(self, method: str, *arguments: object) -> Any:
+    def ask(self, method: str, *arguments: object, patient: bool = False) -> Any:
         """Call a method of `Runner`. After a ChildProcessError, the next call starts a new one."""
         if not self._child:
             settings = self.address or "", str(max(self.cpu.cache_bytes))
             self._child = Child("rowloom.codegen.tuning.runner", *settings, silent=True)
         try:
-            return self._child.ask(method, *arguments, timeout=PATIENCE_SECONDS)
+            return self._child.ask(method, *arguments, timeout=PATIENT_SECONDS if patient else ANSWER_SECONDS)
         except ChildProcessError:
             self._stop_runner()
             raise
+
+    def build(self, target: Target, formats: Sequence[str], records: Sequence[Record]) -> Path:
+        """The folder of an ordinary build with these records."""
+        path = self._work / "records.json"
+        path.write_bytes(encode(records))
+        return Path(self.ask("build", target.name, formats, path, patient=True))
 
     def link_all(self, candidates: Sequence[Contents]) -> list[Path]:
         """Each one's library, with the packed functions that time it."""

@@ -1,13 +1,11 @@
 """The work that candidates are timed and checked on. Each job knows its inputs and its right result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rowloom.runtime.gguf.tensor import Tensor
-from rowloom.runtime.native.kernels import Kernels
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.formats.timing_weights import timing_weights
 
@@ -31,8 +29,11 @@ class Matrix:
 
 
 @lru_cache(2)
-def _values(matrix: Matrix, reference: Kernels) -> Floats:
-    return reference.dequantize(Tensor(matrix.data(), matrix.format, matrix.rows, matrix.cols))
+def _values(matrix: Matrix) -> Floats:
+    """From the format's definition, which shares no code with the kernels."""
+    from rowloom.schedules.formats.definition import defined_weights
+
+    return defined_weights(FORMATS[matrix.format], matrix.data(), matrix.rows, matrix.cols)
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,18 @@ class MatmulJob:
     threads: int
 
     @property
+    def format(self) -> str:
+        return self.matrix.format
+
+    def shrunk(self) -> "MatmulJob":
+        """For a check: several steps of rows, and a part of one."""
+        rows = 208 + 3 * (FORMATS[self.format].rows == 1)
+        return replace(self, matrix=replace(self.matrix, rows=rows, cold=False))
+
+    @property
     def tolerance(self) -> float:
         """Rounding both sides to bytes costs up to 0.02, and the activations to bf16 up to 0.003."""
-        return 0.04 if FORMATS[self.matrix.format].scheme.code else 0.006
+        return 0.04 if FORMATS[self.format].scheme.code else 0.006
 
     @property
     def multiply_adds(self) -> int:
@@ -57,9 +67,9 @@ class MatmulJob:
     def inputs(self) -> list[Floats]:
         return [_normal(self.tokens, self.matrix.cols)]
 
-    def error(self, y: Floats, reference: Kernels) -> float:
+    def error(self, y: Floats) -> float:
         """Of the worst token, relative to the size of its terms."""
-        (x,), w = self.inputs(), _values(self.matrix, reference)
+        (x,), w = self.inputs(), _values(self.matrix)
         return float(np.sqrt(((y - x @ w.T) ** 2 / (w * w).sum(axis=1)).mean(axis=1).max()))
 
 
@@ -77,6 +87,10 @@ class AttentionJob:
     tokens: int
     threads: int
     tolerance = 0.01
+    format = "F32"  # a library must hold one
+
+    def shrunk(self) -> "AttentionJob":
+        return replace(self, depth=300)
 
     @property
     def multiply_adds(self) -> int:
@@ -93,7 +107,7 @@ class AttentionJob:
             _normal(self.depth + self.tokens, 2, keys, size),
         ]
 
-    def error(self, y: Floats, reference: Kernels) -> float:
+    def error(self, y: Floats) -> float:
         (q, kv), errors = self.inputs(), []
         for token in {0, self.tokens // 2, self.tokens - 1}:
             keys, values = kv[: self.depth + token + 1].transpose(1, 2, 0, 3)

@@ -1,5 +1,6 @@
 """Records as a before-and-after table, or as a chart against the machine's ceilings."""
 
+import statistics
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -8,15 +9,14 @@ from rowloom.codegen.benchmarks.ceilings import Ceilings
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.records.record import ATTENTION, Record
 from rowloom.codegen.system.table import markdown
+from rowloom.codegen.tuning.subjects import GENERATION, WORKLOADS
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
 from rowloom.schedules.tiles.operands import exact_operands
 
-WORKLOADS = ("prompt", "generation")
-
 
 def as_table(records: Sequence[Record]) -> str:
-    rows = [["target", "threads", "kernel", *(f"{name}, G/s" for name in WORKLOADS), "changed"]]
+    rows = [["target", "threads", "task", *(f"{name}, G/s" for name in WORKLOADS), "changed"]]
     for record in records:
         speeds = [record.speeds.get(name) for name in WORKLOADS]
         cells = [
@@ -31,10 +31,8 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
     """The ceilings are measured now, so only this machine's matrix products have them."""
     from matplotlib.figure import Figure
 
-    shown, ceilings = (
-        [record for record in records if record.speeds.keys() >= {*WORKLOADS}],
-        cache(Ceilings),
-    )
+    shown = [record for record in records if record.speeds.keys() >= WORKLOADS.keys()]
+    ceilings = cache(Ceilings)
 
     def ceiling(record: Record, workload: str) -> float:
         if this_cpu().differences(record.cpu) or record.task.kind == ATTENTION:
@@ -43,7 +41,8 @@ def draw_chart(records: Sequence[Record], path: Path) -> None:
         limits = ceilings(target, record.threads)
         if workload == "prompt":
             return limits.multiply_adds[exact_operands(target, format).element] / 1e9
-        return limits.read_bytes() * format.rows * format.columns / format.block_bytes / 1e9
+        weights = limits.read_bytes() * format.rows * format.columns / format.block_bytes
+        return weights * statistics.fmean(GENERATION) / 1e9
 
     figure = Figure(figsize=(11, 1.6 + 0.5 * len(shown)), layout="constrained")
     places = range(len(shown))

@@ -9,15 +9,16 @@ import numpy as np
 import tvm
 from tvm import rpc
 
+from rowloom.codegen.library.builder import build
 from rowloom.codegen.library.cpu import HEAD_BYTES, Cpu, linux_cpu
 from rowloom.codegen.system.child import serve
 from rowloom.codegen.tuning.jobs import AttentionJob, Job, MatmulJob, Matrix
+from rowloom.codegen.tuning.steps import StepTimer
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.gguf.tensor_types import tensor_type
 from rowloom.runtime.memory import CACHE_LINE
-from rowloom.runtime.native.kernels import Kernels
 
-SAMPLE_SECONDS = 0.012
+SAMPLE_SECONDS = 0.006
 MOST_LAYERS = 32
 
 
@@ -25,7 +26,7 @@ class Runner:
     def __init__(self, address: str, cache_bytes: int) -> None:
         host, _, port = address.rpartition(":")
         self.session = rpc.connect(host.strip("[]"), int(port)) if address else rpc.LocalSession()
-        self.load, self.reference = cache(self._load), cache(Kernels.load)
+        self.load, self.step_seconds = cache(self._load), StepTimer().seconds
         self.inputs, self.matrices = lru_cache(64)(self._inputs), lru_cache(6)(self._matrices)
         self.workspace, self.turn = self._empty(1), 0
         self.cold_bytes = min(max(8 * cache_bytes, 64 << 20), 1 << 29)
@@ -57,14 +58,16 @@ class Runner:
             self.repeats[job] = min(wanted, MOST_LAYERS) if isinstance(job, AttentionJob) else wanted
         return self._run(library, job, self.repeats[job])
 
-    def is_right(self, library: Path, job: Job, reference: Path) -> bool:
+    def is_right(self, library: Path, job: Job) -> bool:
         self.load(library)
         y = self.inputs(job)[0].copyfrom(np.full(4 * job.tokens * job.outputs, 0xFF, np.uint8))
         self._run(library, job, 1)
         result = y.numpy().view(np.float32).reshape(job.tokens, -1)
-        return (
-            bool(np.isfinite(result).all()) and job.error(result, self.reference(reference)) < job.tolerance
-        )
+        return bool(np.isfinite(result).all()) and job.error(result) < job.tolerance
+
+    def build(self, target: str, formats: list[str], records: Path) -> Path:
+        """Here, its progress does not disturb the tuner's."""
+        return build(target, formats, tuning=records)
 
     def _run(self, library: Path, job: Job, repeats: int) -> float:
         module = self.load(library)

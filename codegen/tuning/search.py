@@ -1,191 +1,169 @@
-"""The search: one knob at a time, with each candidate checked, then timed against the incumbent."""
+"""The search: one knob at a time. Its best value on the kernels alone is confirmed on a model, then saved."""
 
-import contextlib
+import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from rowloom.codegen.library.contents import Contents
-from rowloom.codegen.library.records import store
 from rowloom.codegen.library.records.record import Record, SpeedChange, Task
 from rowloom.codegen.system.progress import note
-from rowloom.codegen.tuning import comparison
-from rowloom.codegen.tuning.device import Device
-from rowloom.codegen.tuning.subjects import GENERATION, PROMPT, Knob, Settings, Subject
+from rowloom.codegen.tuning.comparison import MOST_LOSS, speed_up, wins
+from rowloom.codegen.tuning.steps import ModelFile
+from rowloom.codegen.tuning.subjects import GENERATION, PROMPT, SHORT_PROMPT, WORKLOADS, Knob, Subject
+from rowloom.codegen.tuning.trials import Trials
 from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.native.cores import default_threads
-from rowloom.schedules.targets import Target
-from rowloom.schedules.tiles.settings import TileSettings
 
-REPORT_ROUNDS = 7
+KNOB_SECONDS = 3  # about what one takes
 
 
 class Search:
     def __init__(
-        self, device: Device, target: Target, threads: int, reference: Path, tick: Callable[[], None]
+        self,
+        trials: Trials,
+        subjects_for: Callable[[Mapping[Task, Record]], Sequence[Subject]],
+        model: ModelFile | None,
+        tick: Callable[[], None],
     ) -> None:
-        """`reference` is a build that runs here. It decodes the weights that results are checked against."""
-        self.reference = reference
-        self.device, self.target, self.threads, self.tick = device, target, threads, tick
-        mine = [
-            r for r in store.stored_records(device.cpu) if (r.target, r.threads) == (target.name, threads)
+        self.trials, self.model, self.tick = trials, model, tick
+        self._subjects_for = subjects_for
+        self.has_gained = False
+
+    @property
+    def subjects(self) -> Sequence[Subject]:
+        return self._subjects_for(self.trials.records)
+
+    @property
+    def records(self) -> list[Record]:
+        tasks = dict.fromkeys(subject.task for subject in self.subjects)
+        return [self.trials.records[task] for task in tasks if task in self.trials.records]
+
+    def unsearched(self) -> list[tuple[Subject, Knob]]:
+        searched = {record.task: record.searched for record in self.records}
+        return [
+            (subject, knob)
+            for subject in self.subjects
+            for knob in subject.knobs
+            if knob.name not in searched.get(subject.task, ())
         ]
-        self.records: dict[Task, Record] = {record.task: record for record in mine}
-        self._libraries: dict[str, Path] = {}
-        self._verdicts: dict[tuple[Task, Settings], bool] = {}
 
-    def run(self, subjects: Sequence[Subject], deadline: float) -> None:
-        """Each subject gets a share of the time by its cost, and what one leaves goes to the others."""
-        while (waiting := list(filter(self._unfinished, subjects))) and time.monotonic() < deadline:
-            for index, subject in enumerate(waiting):
-                share = subject.cost / sum(each.cost for each in waiting[index:])
-                if (now := time.monotonic()) > deadline:
-                    return
-                try:
-                    self._visit(subject, now + share * (deadline - now), deadline)
-                except ChildProcessError as error:
-                    raise RowloomError(
-                        f"cannot measure {subject.task} any more ({error}); what was finished is kept, "
-                        "so check the machine's memory and any --rpc link, and run the command again"
-                    ) from None
+    def forget_progress(self) -> None:
+        for record in self.records:
+            self.trials.save(replace(record, searched=()))
 
-    def forget_progress(self, subjects: Sequence[Subject]) -> None:
-        for subject in subjects:
-            if subject.task in self.records:
-                self._save(replace(self.records[subject.task], searched=()))
+    def run(self, deadline: float) -> None:
+        """Subjects share the time by their cost. The first knob is finished however late it gets."""
+        spent: dict[Task, float] = defaultdict(float)
+        limit = math.inf
+        while (waiting := self.unsearched()) and time.monotonic() < limit:
+            subject, knob = min(waiting, key=lambda each: (spent[each[0].task] + KNOB_SECONDS) / each[0].cost)
+            start = time.monotonic()
+            try:
+                self._turn(subject, knob, limit)
+            except ChildProcessError as error:
+                raise RowloomError(
+                    f"cannot measure {subject.task} any more ({error}); what was finished is kept, "
+                    "so check the machine's memory and any --rpc link, and run the command again"
+                ) from None
+            spent[subject.task] += time.monotonic() - start
+            limit = deadline
 
-    def _unfinished(self, subject: Subject) -> bool:
-        return bool(self.unsearched(subject)) or not self.records[subject.task].speeds
-
-    def unsearched(self, subject: Subject) -> list[Knob]:
-        """Those that have waited longest come first."""
-        record = self.records.get(subject.task)
-        names, searched = [knob.name for knob in subject.knobs], record.searched if record else ()
-        start = names.index(searched[-1]) + 1 if searched and searched[-1] in names else 0
-        return [knob for knob in subject.knobs[start:] + subject.knobs[:start] if knob.name not in searched]
-
-    def _visit(self, subject: Subject, pause: float, deadline: float) -> None:
-        if not self._is_right(subject, self._incumbent(subject)):
-            self._keep(subject, subject.default, ())
-        while knobs := self.unsearched(subject):
-            self._turn(subject, knobs[0], deadline)
-            if time.monotonic() > pause:
-                break
-        if subject.task in self.records:
-            self._compare_with_default(subject)
+    def step_gains(self, deadline: float) -> dict[str, float]:
+        """Of the model's whole steps with all its records, over those with none."""
+        gains: dict[str, float] = {}
+        untuned = [self.trials.untuned(task) for task in self.trials.records]
+        for name, steps in WORKLOADS.items():
+            if self.model and self.has_gained:
+                share = (deadline - time.monotonic()) / (len(WORKLOADS) - len(gains))
+                timers = [self.trials.step_timer(self.model, side, steps) for side in (untuned, self.records)]
+                gains[name] = speed_up(timers[0], timers[1], deadline=time.monotonic() + share)
+        return gains
 
     def _turn(self, subject: Subject, knob: Knob, deadline: float) -> None:
-        start = self._incumbent(subject)
-        options = [option for option in dict.fromkeys(knob.options(start)) if option != start]
-        for index, option in enumerate(options):
-            if time.monotonic() > deadline:
-                return
-            if index % default_threads() == 0:
-                with contextlib.suppress(ChildProcessError):  # the one at fault fails again below
-                    self._link(subject, options[index : index + default_threads()])
-            if self._is_right(subject, option) and self._beats(subject, knob, option):
-                # What was best for the old settings may not be for these.
-                work = knob.judged_at(start, option)[0]
-                apart = {k.name for k in subject.knobs if k.judged_at(start, start)[0] != work}
-                self._keep(subject, option, tuple(name for name in self._searched(subject) if name in apart))
-            self.tick()
-        self._keep(subject, self._incumbent(subject), (*self._searched(subject), knob.name))
+        start = self.trials.incumbent(subject.task)
+        best, finished = self._climb(subject, knob, start, deadline)
+        if best != start and not self._is_confirmed(subject, knob, start, best, deadline):
+            best = start
+        self.has_gained |= best != start
+        if finished or best != start:
+            speeds = best.speeds if best.speeds and best == start else self._speeds(subject, best)
+            searched = (*best.searched, knob.name) if finished else best.searched
+            self.trials.save(replace(best, searched=searched, speeds=speeds))
 
-    def _beats(self, subject: Subject, knob: Knob, option: Settings) -> bool:
-        sides = self._incumbent(subject), option
-        first, *others = (
-            [partial(self._seconds, subject, side, tokens) for side in sides]
-            for tokens in knob.judged_at(*sides)
-        )
-        least = (
-            comparison.LEAST_MEMORY_GAIN if knob.judged_at(*sides)[0] == GENERATION else comparison.LEAST_GAIN
-        )
+    def _climb(self, subject: Subject, knob: Knob, best: Record, deadline: float) -> tuple[Record, bool]:
+        """The fastest that the knob leads to, and whether there was time to try all."""
+        tried = {best.tuned}
+        while options := [each for each in dict.fromkeys(knob.options(best.tuned)) if each not in tried]:
+            candidates = [best.with_tuned(option) for option in options[: default_threads()]]
+            if time.monotonic() < deadline:
+                self.trials.prepare(subject, candidates)
+            for candidate in candidates:
+                if time.monotonic() > deadline:
+                    return best, False
+                tried.add(candidate.tuned)
+                if self._beats(subject, knob, best, candidate):
+                    best = candidate
+                self.tick()
+        return best, True
+
+    def _beats(self, subject: Subject, knob: Knob, incumbent: Record, candidate: Record) -> bool:
+        timer = self.trials.kernel_timer
         try:
-            return comparison.wins(first[0], first[1], least) and all(
-                comparison.holds(*timers) for timers in others
+            old, new = (timer(subject, side, knob.wins_at) for side in (incumbent, candidate))
+            if not wins(old, new, knob.least_gain):
+                return False
+            self.trials.check(subject, candidate)
+            others = (
+                [timer(subject, side, steps) for side in (incumbent, candidate)] for steps in knob.holds_at
             )
+            return all(speed_up(old, new, MOST_LOSS) >= MOST_LOSS for old, new in others)
         except ChildProcessError as error:
             self._skip(subject, error)
             return False
 
-    def _compare_with_default(self, subject: Subject) -> None:
-        """For the report. Settings that have ended up slower than the default give way to it."""
-        sides, speeds = (subject.default, self._incumbent(subject)), {}
-        for name, tokens in (("prompt", PROMPT), ("generation", GENERATION)):
-            old, new = (partial(self._seconds, subject, side, tokens) for side in sides)
-            pairs = [comparison.take_turns(old, new, turn) for turn in range(REPORT_ROUNDS)]
-            gain = statistics.median(before / after for before, after in pairs) if sides[0] != sides[1] else 1
-            if gain < 1 and comparison.wins(new, old):
-                self._keep(subject, subject.default, self._searched(subject))
-                return self._compare_with_default(subject)
-            work = sum(count * job.multiply_adds for count, job in subject.jobs(subject.default, tokens))
-            rate = work / statistics.median(before for before, _ in pairs) / 1e9
+    def _is_confirmed(
+        self, subject: Subject, knob: Knob, incumbent: Record, candidate: Record, deadline: float
+    ) -> bool:
+        """Whole steps must gain where the kernels did, and the other kind of step must not lose."""
+        if not self.model:
+            return True
+        others = [record for record in self.records if record.task != subject.task]
+        bars = {
+            knob.wins_at: subject.least_step_gain,
+            GENERATION if knob.wins_at == PROMPT else SHORT_PROMPT: MOST_LOSS,
+        }
+        try:
+            for steps, bar in bars.items():
+                old, new = (
+                    self.trials.step_timer(self.model, [*others, side], steps)
+                    for side in (incumbent, candidate)
+                )
+                if speed_up(old, new, bar, deadline) < bar:
+                    return False
+                self.tick()
+        except ChildProcessError as error:
+            self._skip(subject, error)
+            return False
+        except RowloomError as error:  # another runtime may still use the kernels
+            note(f"Results are not confirmed on whole steps, since the model does not run here: {error}")
+            self.model = None
+        return True
+
+    def _speeds(self, subject: Subject, record: Record) -> dict[str, SpeedChange]:
+        """For the report: the kernels alone, untuned and tuned."""
+        untuned, speeds = self.trials.untuned(subject.task), {}
+        for name, steps in WORKLOADS.items():
+            old, new = (self.trials.kernel_timer(subject, side, steps) for side in (untuned, record))
+            jobs = [each for tokens in steps for each in subject.jobs(untuned.tuned, tokens)]
+            work = sum(count * job.multiply_adds for count, job in jobs)
+            rate = work / statistics.median(old() for _ in range(3)) / 1e9
+            gain = speed_up(old, new) if record.changes else 1
             speeds[name] = SpeedChange(float(f"{rate:.4g}"), float(f"{rate * gain:.4g}"))
-        self._save(replace(self.records[subject.task], speeds=speeds))
-
-    def _seconds(self, subject: Subject, settings: Settings, tokens: int) -> float:
-        (library,) = self._link(subject, [settings])
-        jobs = subject.jobs(settings, tokens)
-        return sum(count * float(self.device.ask("seconds", library, job)) for count, job in jobs)
-
-    def _is_right(self, subject: Subject, settings: Settings) -> bool:
-        if (key := (subject.task, settings)) not in self._verdicts:
-            try:
-                self._check(subject, settings)
-                self._verdicts[key] = True
-            except ChildProcessError as error:
-                self._skip(subject, error)
-                self._verdicts[key] = False
-        return self._verdicts[key]
-
-    def _check(self, subject: Subject, settings: Settings) -> None:
-        (library,) = self._link(subject, [settings])
-        if not all(
-            self.device.ask("is_right", library, job, self.reference) for job in subject.checks(settings)
-        ):
-            raise ChildProcessError("its results are wrong")
+        return speeds
 
     def _skip(self, subject: Subject, error: ChildProcessError) -> None:
         """If the default fails too, the fault is the machine's or the link's, and the search must end."""
-        self._check(subject, subject.default)
+        self.trials.check(subject, self.trials.untuned(subject.task))
         note(f"Skipping a candidate for {subject.task}: {error}")
-
-    def _link(self, subject: Subject, options: Sequence[Settings]) -> list[Path]:
-        wanted = [subject.library(option, self._settings_so_far(subject)) for option in options]
-        missing = {repr(each): each for each in wanted if repr(each) not in self._libraries}
-        contents = [Contents(self.target, self.device.platform, *each) for each in missing.values()]
-        self._libraries |= zip(missing, self.device.link_all(contents), strict=True)
-        return [self._libraries[repr(each)] for each in wanted]
-
-    def _settings_so_far(self, subject: Subject) -> TileSettings:
-        """What the other subjects have reached."""
-        others = [record for task, record in self.records.items() if task != subject.task]
-        formats = [record.task.format for record in others]
-        return store.settings_from(self.device.cpu, others, self.target, formats, self.threads)
-
-    def _incumbent(self, subject: Subject) -> Settings:
-        record = self.records.get(subject.task)
-        return record.tuned if record else subject.default
-
-    def _searched(self, subject: Subject) -> tuple[str, ...]:
-        return self.records[subject.task].searched if subject.task in self.records else ()
-
-    def _keep(self, subject: Subject, settings: Settings, searched: tuple[str, ...]) -> None:
-        self._save(
-            Record(
-                cpu=self.device.cpu,
-                platform=self.device.platform.name,
-                target=self.target.name,
-                threads=self.threads,
-                task=subject.task,
-                settings=asdict(settings),
-                searched=searched,
-            )
-        )
-
-    def _save(self, record: Record) -> None:
-        store.save(record)
-        self.records[record.task] = record

@@ -1,220 +1,186 @@
-"""What can be tuned: for each task its knobs, its candidates' libraries and the jobs that time them."""
+"""What can be tuned: for each task its knobs, and the jobs that time and check its candidates."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rowloom.codegen.library.records.record import ATTENTION, MATMUL, Task, ThreadCounts
+from rowloom.codegen.library.layouts import faster_layouts, layout_for, possible_layouts
+from rowloom.codegen.library.records.record import ATTENTION, MATMUL, Record, Task
+from rowloom.codegen.tuning.comparison import LEAST_GAIN
 from rowloom.codegen.tuning.jobs import AttentionJob, Heads, Job, MatmulJob, Matrix
 from rowloom.codegen.workload import MatrixShape, Workload, threads_task
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import Target
 from rowloom.schedules.tiles import space
 from rowloom.schedules.tiles.division import FEW_TOKENS
-from rowloom.schedules.tiles.settings import (
-    AttentionTiles,
-    Hardware,
-    MatmulTiles,
-    TileSettings,
-    default_attention_tiles,
-    default_matmul_tiles,
-    panel_operands,
-)
+from rowloom.schedules.tiles.settings import MatmulTiles, unrolled_token_counts
 
-Settings = Any  # a subject's own dataclass
-PROMPT, GENERATION = 512, 1  # tokens
-DEPTH = 2048
+Settings = Any  # a task's own dataclass
+Steps = tuple[int, ...]  # the tokens in each of some steps, which are timed as one
+PROMPT: Steps = (512,)
+SHORT_PROMPT: Steps = (32,)
+GENERATION: Steps = (1, 2, 4, 6)  # a token and the guesses that follow it
+WORKLOADS = {"prompt": PROMPT, "generation": GENERATION}
+ATTENTION_DEPTH = 2048
+ATTENTION_SHARE = 0.1  # of the matrices' cost, at a usual depth
 MOST_SHAPES = 3
 WEIGHTS_PER_THREAD = 8 << 20  # of a matrix that is timed; more rows would only repeat the work
-ATTENTION_SHARE = 0.1  # of the matrices' cost, at a usual depth
+LEAST_GAIN_OF_A_COPY = 1.05  # over weights that would otherwise run from the mapped file
 
 
 @dataclass(frozen=True)
 class Knob:
     name: str
-    options: Callable[[Settings], Iterable[Settings]]
-    # Token counts, given the incumbent and a candidate. It must win at the first and lose at none.
-    judged_at: Callable[[Settings, Settings], Sequence[int]]
+    options: Callable[[Settings], Iterable[Settings]]  # given the best so far
+    wins_at: Steps  # where a candidate must be faster
+    holds_at: Sequence[Steps] = ()  # where it must not be slower
+    least_gain: float = LEAST_GAIN
 
 
-def _at(*tokens: int) -> Callable[[Settings, Settings], Sequence[int]]:
-    return lambda *_: tokens
-
-
-def _values(name: str, values: Iterable[int], judged_at: Callable[..., Sequence[int]]) -> Knob:
-    return Knob(name, lambda settings: [replace(settings, **{name: value}) for value in values], judged_at)
+def _each(name: str, values: Iterable[object]) -> Callable[[Settings], list[Settings]]:
+    return lambda settings: [replace(settings, **{name: value}) for value in values]
 
 
 class Subject(ABC):
     task: Task
     cost: float
-    default: Settings
     knobs: list[Knob]
+    least_step_gain = 1.0  # of a model's whole steps, where the kernels have won
 
     @abstractmethod
-    def library(self, settings: Settings, so_far: TileSettings) -> tuple[list[str], TileSettings]:
-        """The formats and the settings of a candidate's library, given what other subjects have reached."""
+    def jobs(self, settings: Settings, tokens: int) -> Sequence[tuple[float, Job]]:
+        """The work of a step: how often each job runs."""
 
-    @abstractmethod
-    def jobs(self, settings: Settings, tokens: int) -> list[tuple[float, Job]]:
-        """A workload: how often each job runs."""
+    def checks(self, settings: Settings) -> Sequence[Job]:
+        return [self.jobs(settings, tokens)[0][1].shrunk() for tokens in (1, 2, 3, 8, 37)]
 
-    def checks(self, settings: Settings) -> list[Job]:
-        jobs = [self.jobs(settings, tokens)[0][1] for tokens in (GENERATION, 37)]
-        return [
-            replace(job, matrix=_small(job.matrix.format, job.matrix.cols))
-            if isinstance(job, MatmulJob)
-            else job
-            for job in jobs
-        ]
+    def formats(self, settings: Settings) -> list[str]:
+        """Those that a candidate's library needs."""
+        return sorted({job.format for _, job in self.jobs(settings, 1)})
 
 
 class MatmulSubject(Subject):
     """The tiles of one layout."""
 
-    def __init__(
-        self, task: Task, shapes: Counter[MatrixShape], target: Target, hardware: Hardware, threads: int
-    ):
+    def __init__(self, task: Task, shapes: Counter[MatrixShape], target: Target, threads: int) -> None:
         self.task, self.shapes, self.threads, self.cost = task, shapes, threads, shapes.total()
         format = FORMATS[task.format]
-        self.default = default_matmul_tiles(target, format, hardware)
-        values, many = space.matmul_space(target, format), _at(PROMPT, 32)
-        longest = max(shape.cols for shape in shapes)
-
-        def unrolled(tiles: MatmulTiles) -> list[MatmulTiles]:
-            return [
-                replace(tiles, unroll=n)
-                for n in values["unroll"]
-                if panel_operands(target, format, tiles).rolls
-            ]
-
+        unrolled = tuple(n for n in GENERATION if n in unrolled_token_counts(target, format))
+        looped = tuple(n for n in GENERATION if n not in unrolled)
+        widths = space.matmul_space(target, format)["panel_columns"]
+        widths = [n for n in widths if 512 <= n < 2 * max(shape.cols for shape in shapes)]
+        streams, alone, most = partial(space.stream_counts, target, format), [(1,)], [(FEW_TOKENS,)]
         self.knobs = [
-            Knob("variant", partial(space.variants, target, format), many),
-            _values("streams", values["streams"], _at(GENERATION, 2, 4)),
-            Knob("tile", partial(space.register_tiles, target, format), many),
-            _values("panel_columns", [n for n in values["panel_columns"] if 256 <= n < 2 * longest], many),
-            _values("token_block", values["token_block"][1:], _at(PROMPT)),
-            _values("prefetch_bytes", values["prefetch_bytes"], _at(GENERATION, 4)),
-            Knob("unroll", unrolled, many),
+            Knob("batch_streams", partial(streams, "batch_streams"), looped, most),
+            Knob("streams", partial(streams, "streams"), unrolled, alone),
+            Knob("variant", partial(space.variants, target, format), PROMPT, [SHORT_PROMPT]),
+            Knob(
+                "batch_prefetch_bytes", partial(space.nearby_distances, "batch_prefetch_bytes"), looped, most
+            ),
+            Knob("prefetch_bytes", partial(space.nearby_distances, "prefetch_bytes"), unrolled, alone),
+            Knob("tile", partial(space.register_tiles, target, format), PROMPT, [SHORT_PROMPT]),
+            Knob("panel_columns", _each("panel_columns", widths), PROMPT, [SHORT_PROMPT]),
         ]
 
-    def library(self, settings: MatmulTiles, so_far: TileSettings) -> tuple[list[str], TileSettings]:
-        key = self.task.format, self.task.shape_class
-        return [self.task.format], replace(so_far, matmul={key: settings})
+    def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, MatmulJob]]:
+        return list(_products(lambda _: self.task.format, self.shapes, tokens, self.threads))
 
-    def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, Job]]:
-        return _products(self.task.format, self.shapes, tokens, self.threads)
-
-    def checks(self, settings: MatmulTiles) -> list[Job]:
+    def checks(self, settings: MatmulTiles) -> Sequence[Job]:
         """Every height of tile has a kernel of its own."""
-        matrix = _small(self.task.format, self.shapes.most_common(1)[0][0].cols)
-        counts = {1, 2, 3, 8, 300, *range(FEW_TOKENS, FEW_TOKENS + 1 + settings.tile_tokens)}
-        return [MatmulJob(matrix, tokens, self.threads) for tokens in sorted(counts)]
+        job = self.jobs(settings, 1)[0][1].shrunk()
+        counts = {1, 2, 3, 4, 8, 300, *range(FEW_TOKENS, FEW_TOKENS + 1 + settings.tile_tokens)}
+        return [replace(job, tokens=tokens) for tokens in sorted(counts)]
 
 
 class LayoutSubject(Subject):
-    """Whether a base type is worth repacking to its twin."""
+    """Which layout the matrices of a stored format are repacked to, if any."""
 
-    def __init__(self, task: Task, twin: MatmulSubject, default: MatmulTiles) -> None:
-        self.task, self.twin, self.default, self.cost = task, twin, default, twin.cost / 10
-        self.knobs = [_values("keep_layout", [False, True], _at(GENERATION, 4, PROMPT))]
+    def __init__(self, task: Task, shapes: Counter[MatrixShape], target: Target, threads: int) -> None:
+        self.task, self.shapes, self.target, self.threads = task, shapes, target, threads
+        self.cost = shapes.total() / 3
+        copied = faster_layouts(target, task.format)
+        default = copied[0].name if copied else task.format
+        choices = ["" if name == default else name for name in possible_layouts(task.format)]
+        least_gain = LEAST_GAIN if copied else LEAST_GAIN_OF_A_COPY
+        self.knobs = [Knob("layout", _each("layout", choices), GENERATION, [(1,), PROMPT], least_gain)]
 
-    def library(self, settings: MatmulTiles, so_far: TileSettings) -> tuple[list[str], TileSettings]:
-        own = {(self.task.format, self.task.shape_class): settings}
-        return [self._layout(settings)], replace(so_far, matmul={**so_far.matmul, **own})
+    def layout(self, chosen: str, shape: MatrixShape) -> str:
+        return layout_for(self.target, self.task.format, shape.rows, shape.cols, chosen)
 
-    def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, Job]]:
-        return _products(self._layout(settings), self.twin.shapes, tokens, self.twin.threads)
-
-    def _layout(self, settings: MatmulTiles) -> str:
-        return (self if settings.keep_layout else self.twin).task.format
+    def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, MatmulJob]]:
+        return list(_products(partial(self.layout, settings.layout), self.shapes, tokens, self.threads))
 
 
 class ThreadsSubject(Subject):
     """How many threads the costliest matrices want."""
 
     def __init__(self, task: Task, products: MatmulSubject) -> None:
-        self.task, self.products = task, products
-        cores = products.threads
-        self.cost, self.default = products.cost / 10, ThreadCounts(cores, cores)
-        counts = sorted({max(1, cores * quarters // 4) for quarters in (1, 2, 3, 4, 8)})
+        self.task, self.products, self.cost = task, products, products.cost / 10
+        counts = sorted({max(1, products.threads * quarters // 4) for quarters in (1, 2, 3, 4, 8)})
         self.knobs = [
-            _values("generation", counts, _at(GENERATION)),
-            _values("prompt", counts, _at(PROMPT, 16)),
+            Knob("generation", _each("generation", counts), GENERATION),
+            Knob("prompt", _each("prompt", counts), PROMPT, [SHORT_PROMPT]),
         ]
 
-    def library(self, settings: ThreadCounts, so_far: TileSettings) -> tuple[list[str], TileSettings]:
-        return [self.task.format], so_far
-
-    def jobs(self, settings: ThreadCounts, tokens: int) -> list[tuple[float, Job]]:
-        threads = settings.generation if tokens == GENERATION else settings.prompt
-        return [
-            (count, replace(job, threads=threads))
-            for count, job in self.products.jobs(self.products.default, tokens)
-        ]
+    def jobs(self, settings: Settings, tokens: int) -> list[tuple[float, MatmulJob]]:
+        threads = settings.generation if tokens <= FEW_TOKENS else settings.prompt
+        return list(_products(lambda _: self.products.task.format, self.products.shapes, tokens, threads))
 
 
 class AttentionSubject(Subject):
+    least_step_gain = 0.99  # the steps have too short a context to show a gain
+
     def __init__(self, heads: Heads, cost: float, target: Target, threads: int) -> None:
         self.task, self.heads, self.cost, self.threads = Task(ATTENTION), heads, cost, threads
-        self.default = default_attention_tiles(target)
-        values, both = space.attention_space(target), _at(PROMPT, GENERATION)
+        groups = space.attention_space(target)["attention_tiles"][3:]
         self.knobs = [
-            _values("attention_tiles", values["attention_tiles"][3:], both),
-            Knob("tile", partial(space.attention_register_tiles, target), both),
-            _values("attention_page", values["attention_page"], both),
+            Knob("tile", partial(space.attention_register_tiles, target), PROMPT, [GENERATION]),
+            Knob("attention_tiles", _each("attention_tiles", groups), PROMPT, [GENERATION]),
         ]
 
-    def library(self, settings: AttentionTiles, so_far: TileSettings) -> tuple[list[str], TileSettings]:
-        return ["F32"], replace(so_far, attention=settings)
-
-    def jobs(self, settings: AttentionTiles, tokens: int) -> list[tuple[float, Job]]:
-        return [(1, AttentionJob(self.heads, DEPTH, tokens, self.threads))]
-
-
-def _small(format: str, cols: int) -> Matrix:
-    """For checks: several steps of rows, and a part of one."""
-    return Matrix(format, 208 + 3 * (FORMATS[format].rows == 1), cols, cold=False)
+    def jobs(self, settings: Settings, tokens: int) -> list[tuple[float, AttentionJob]]:
+        return [(1, AttentionJob(self.heads, ATTENTION_DEPTH, tokens, self.threads))]
 
 
 def _products(
-    format: str, shapes: Counter[MatrixShape], tokens: int, threads: int
-) -> list[tuple[float, Job]]:
-    jobs: list[tuple[float, Job]] = []
-    for shape, cost in shapes.most_common(MOST_SHAPES):
+    layout: Callable[[MatrixShape], str], shapes: Counter[MatrixShape], tokens: int, threads: int
+) -> Iterator[tuple[float, MatmulJob]]:
+    """Of the shapes with the same columns, the costliest stands for all."""
+    costliest: dict[int, MatrixShape] = {}
+    costs: Counter[MatrixShape] = Counter()
+    for shape, cost in shapes.most_common():
+        costs[costliest.setdefault(shape.cols, shape)] += cost
+    for shape, cost in costs.most_common(MOST_SHAPES):
         rows = min(shape.rows, max(64, WEIGHTS_PER_THREAD * threads // shape.cols // 64 * 64))
-        # Counts below a prompt's stand for themselves, for experts too.
-        seen = max(1, round(tokens * shape.token_share)) if tokens == PROMPT else tokens
-        jobs.append((cost / (rows * shape.cols), MatmulJob(Matrix(format, rows, shape.cols), seen, threads)))
-    return jobs
+        seen = max(1, round(tokens * shape.token_share)) if (tokens,) == PROMPT else tokens
+        yield cost / (rows * shape.cols), MatmulJob(Matrix(layout(shape), rows, shape.cols), seen, threads)
 
 
 def subjects_of(
     workload: Workload,
     heads: Heads | None,
     target: Target,
-    hardware: Hardware,
     threads: int,
     choose_threads: bool,
+    records: Mapping[Task, Record],
 ) -> list[Subject]:
-    """The costliest first, but for those that build on the tuned matrices."""
-    shapes: dict[Task, Counter[MatrixShape]] = {}
-    for (_, layout, shape_class), counts in workload.items():
-        shapes.setdefault(Task(MATMUL, layout, shape_class), Counter()).update(counts)
-    products = {
-        task: MatmulSubject(task, counts, target, hardware, threads) for task, counts in shapes.items()
-    }
-    subjects: list[Subject] = [*products.values()]
+    """The costliest first. Tiles are tuned for the layouts that the records have chosen so far."""
+    subjects: list[Subject] = []
+    running: dict[Task, Counter[MatrixShape]] = defaultdict(Counter)
+    for (format, shape_class), shapes in workload.items():
+        stored = LayoutSubject(Task(MATMUL, format, shape_class), shapes, target, threads)
+        chosen = records[stored.task].tuned.layout if stored.task in records else ""
+        for shape, cost in shapes.items():
+            running[Task(MATMUL, stored.layout(chosen, shape), shape_class)][shape] += cost
+        subjects.append(stored)
+    products = [MatmulSubject(task, shapes, target, threads) for task, shapes in running.items()]
+    subjects += products
     if heads:
-        subjects.append(
-            AttentionSubject(heads, ATTENTION_SHARE * sum(each.cost for each in subjects), target, threads)
-        )
-    subjects.sort(key=lambda subject: -subject.cost)
-    for format, layout, shape_class in workload:
-        if (task := Task(MATMUL, format, shape_class)) not in products:
-            default = default_matmul_tiles(target, FORMATS[format], hardware)
-            subjects.append(LayoutSubject(task, products[replace(task, format=layout)], default))
-    return subjects + [ThreadsSubject(threads_task(workload), next(iter(products.values())))] * choose_threads
+        share = ATTENTION_SHARE * sum(each.cost for each in products)
+        subjects.append(AttentionSubject(heads, share, target, threads))
+    if choose_threads:
+        subjects.append(ThreadsSubject(threads_task(workload), products[0]))
+    return sorted(subjects, key=lambda subject: -subject.cost)

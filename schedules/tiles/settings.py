@@ -50,10 +50,11 @@ class MatmulTiles:
     panel_columns: int
     token_block: int
     # Few tokens: rows are decoded in registers as they stream in.
-    streams: int  # row tiles side by side, for one token: a power of two
-    batch_streams: int  # the same for several tokens
+    streams: int  # row tiles side by side in the unrolled kernels: a power of two
+    batch_streams: int  # the same in the kernel that loops over tokens
     prefetch_bytes: int  # how far ahead to prefetch in each stream
-    keep_layout: bool  # do not repack at load
+    batch_prefetch_bytes: int  # the same for `batch_streams`
+    layout: str = ""  # what a stored format is repacked to at load, if not the target's choice
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,7 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
     winograd_steps = 3 if paired and winograd_operands(target, format, 3) else 0
     requantized = requantized_operands(target, format) is not None and not narrow and not winograd_steps
     streams, batch_streams = default_streams(target, format)
+    distance = 8192 if memory_streams(format, streams * target.row_tile(format.rows)) <= 2 else 4096
     tiles = MatmulTiles(
         requantized=requantized,
         winograd_steps=winograd_steps,
@@ -147,8 +149,8 @@ def default_matmul_tiles(target: Target, format: Format, hardware: Hardware) -> 
         token_block=512 if hardware.l2_bytes >= 1 << 19 else 256,
         streams=streams,
         batch_streams=batch_streams,
-        prefetch_bytes=8192 if memory_streams(format, streams * target.row_tile(format.rows)) <= 2 else 4096,
-        keep_layout=False,
+        prefetch_bytes=distance,
+        batch_prefetch_bytes=distance,
     )
     return with_register_tile(target, format, tiles)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from math import lcm
+from typing import Any
 
 from rowloom.schedules.formats import Format
 from rowloom.schedules.targets import Target
@@ -19,6 +20,7 @@ from rowloom.schedules.tiles.settings import (
 
 Space = Mapping[str, Sequence[int]]  # by the name of a parameter
 TILE_VECTORS, TOKEN_BLOCKS = (1, 2, 3, 4, 6), (32, 64, 128, 256, 512)
+PREFETCH_DISTANCES = (1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576)
 MOST_TILE_ROWS = 64
 MOST_STEP_ROWS = lcm(MOST_TILE_ROWS, *TILE_VECTORS)  # whole tiles of every width
 
@@ -37,8 +39,8 @@ def matmul_space(target: Target, format: Format) -> Space:
         "token_block": TOKEN_BLOCKS,
         "streams": [n for n in (1, 2, 4, 8) if n * row_tile <= MOST_TILE_ROWS],
         "batch_streams": [n for n in (1, 2, 4) if n * row_tile <= MOST_TILE_ROWS],
-        "prefetch_bytes": [1024, 2048, 3072, 4096, 8192, 16384],
-        "keep_layout": [False, True],
+        "prefetch_bytes": PREFETCH_DISTANCES,
+        "batch_prefetch_bytes": PREFETCH_DISTANCES,
     }
 
 
@@ -49,6 +51,26 @@ def attention_space(target: Target) -> Space:
         "attention_tiles": [1, 2, 3, 4, 6, 8, 12, 16],
         "attention_page": [WIDEST_STRIP, 2 * WIDEST_STRIP, LONGEST_PAGE],
     }
+
+
+def stream_counts(target: Target, format: Format, name: str, tiles: MatmulTiles) -> Iterator[MatmulTiles]:
+    """With half and twice the `streams` or `batch_streams`, and as far ahead in all or in each of them."""
+    distance_name = name.replace("streams", "prefetch_bytes")
+    streams, distance = getattr(tiles, name), getattr(tiles, distance_name)
+    for count in (streams // 2, streams * 2):
+        if count in matmul_space(target, format)[name]:
+            for ahead in (distance, distance * streams // count):
+                if ahead in PREFETCH_DISTANCES:
+                    changes: dict[str, Any] = {name: count, distance_name: ahead}
+                    yield replace(tiles, **changes)
+
+
+def nearby_distances(name: str, tiles: MatmulTiles) -> Iterator[MatmulTiles]:
+    """With a prefetch distance of half to twice the present one."""
+    for distance in PREFETCH_DISTANCES:
+        if distance / 2 <= getattr(tiles, name) <= distance * 2:
+            changes: dict[str, Any] = {name: distance}
+            yield replace(tiles, **changes)
 
 
 def variants(target: Target, format: Format, tiles: MatmulTiles) -> Iterator[MatmulTiles]:

@@ -32,12 +32,12 @@ _VERSION_1_VALUES: Mapping[str, Any] = {
 }
 
 
-def check_settings(settings: Mapping[str, int], allowed: Mapping[str, Any]) -> None:
+def check_settings(settings: Mapping[str, object], allowed: Mapping[str, Any]) -> None:
     for name, value in settings.items():
         if name not in allowed:
             raise ValueError(f"the setting {name[:40]!r} is unknown")
         if type(value) is not type(allowed[name][0]) or value not in allowed[name]:
-            raise ValueError(f"{name} cannot be {value}")
+            raise ValueError(f"{name} cannot be {value!r:.40}")
 
 
 def _rename_settings(record: Json, **new_names: str) -> None:
@@ -56,6 +56,9 @@ def _from_version_1(record: Json) -> None:
     check_settings(record["settings"], _VERSION_1_VALUES)
     _drop_setting(record, "prefetch_bytes")  # it was a distance within each of several streams
     record["task"] = record.pop("kernel", None)
+    if record["settings"].get("keep_layout") and isinstance(record["task"], dict):
+        record["settings"]["layout"] = record["task"].get("format")
+    _drop_setting(record, "keep_layout")
     _rename_settings(record, rounded="requantized", pairs="winograd_steps")
 
 

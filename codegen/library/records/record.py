@@ -1,7 +1,7 @@
 """A tuning record: what it holds, and its JSON."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from rowloom.codegen.library.cpu import Cpu
+from rowloom.codegen.library.layouts import possible_layouts
 from rowloom.codegen.library.machine import PLATFORMS
 from rowloom.codegen.library.records.migrations import FORMAT_VERSION, check_settings, migrate
 from rowloom.runtime.errors import RowloomError
@@ -17,10 +18,16 @@ from rowloom.runtime.native.cores import MAX_THREADS
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
 from rowloom.schedules.tiles.settings import SHAPE_CLASSES, default_attention_tiles, default_matmul_tiles
-from rowloom.schedules.tiles.space import Space, attention_space, matmul_space
+from rowloom.schedules.tiles.space import attention_space, matmul_space
 
 MOST_BYTES = 4 << 20  # of a file of records, of which each takes about 1 kB
+Value = bool | int | str
+Space = Mapping[str, Sequence[Value]]
 ATTENTION, MATMUL, THREADS = "attention", "matmul", "threads"
+PANEL_SETTINGS = (
+    *("requantized", "winograd_steps", "tile_tokens", "tile_vectors"),
+    *("unroll", "panel_columns", "token_block"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class Record:
     target: str
     threads: int
     task: Task
-    settings: dict[str, bool | int]  # any that it lacks has its default
+    settings: dict[str, Value]  # any that it lacks has its default
     searched: tuple[str, ...] = ()  # knobs that need no further search
     speeds: dict[str, SpeedChange] = field(default_factory=dict)
 
@@ -84,16 +91,22 @@ class Record:
         """The defaults, with this record's settings in their places."""
         return replace(self.defaults, **self.settings)
 
+    def with_tuned(self, tuned: Any) -> "Record":
+        """It names only what differs from the defaults, so that the rest follows when those improve."""
+        return replace(self, settings=replace(self, settings=asdict(tuned)).changes)
+
     @property
-    def changes(self) -> dict[str, bool | int]:
+    def changes(self) -> dict[str, Value]:
         defaults = asdict(self.defaults)
         return {name: value for name, value in self.settings.items() if value != defaults[name]}
 
 
 def for_layout(record: Record, layout: str) -> Record:
-    """A matmul record with those of its settings that suit another layout of the same weights."""
-    settings = {name: value for name, value in record.settings.items() if name != "keep_layout"}
-    moved = replace(record, task=replace(record.task, format=layout), settings=settings)
+    """A matmul record with its settings for panels, which suit any layout of the same weights."""
+    settings = {name: value for name, value in record.settings.items() if name in PANEL_SETTINGS}
+    moved = replace(
+        record, task=replace(record.task, format=layout), settings=settings, searched=(), speeds={}
+    )
     return _within(moved, _space(moved))
 
 
@@ -101,7 +114,7 @@ class _AnyVersion(msgspec.Struct):
     """What records of all versions have."""
 
     format_version: int
-    settings: dict[str, bool | int]
+    settings: dict[str, Value]
     searched: list[str] = []
 
 
@@ -171,7 +184,7 @@ def _space(record: Record) -> Space:
         return attention_space(target)
     shapes = {MATMUL: "|".join(SHAPE_CLASSES), THREADS: "[0-9]{1,10}"}.get(task.kind)
     if not shapes or not _has_kernels(task.format) or not re.fullmatch(shapes, task.shape_class):
-        raise ValueError(f"there is no kernel {str(task)[:80]!r}")
+        raise ValueError(f"there is no task {str(task)[:80]!r}")
     if task.kind == THREADS:
         return dict.fromkeys(("prompt", "generation"), range(1, 2 * record.threads + 1))
-    return matmul_space(target, FORMATS[task.format])
+    return {**matmul_space(target, FORMATS[task.format]), "layout": ["", *possible_layouts(task.format)]}

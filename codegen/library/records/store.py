@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -130,12 +130,16 @@ def nearest(records: Iterable[Record], target: Target, threads: int | None) -> d
     return {record.task: record for record in ordered if record.target == target.name}
 
 
-def _lent_to_layouts(records: Iterable[Record], formats: Collection[str]) -> Iterator[Record]:
-    """A layout in memory that was never tuned takes the tiles of another interleaved form of its weights."""
-    in_memory = [tensor_type(name) for name in formats if name not in FORMATS]
-    for record in records:
-        if record.task.kind == MATMUL and (base := tensor_type(record.task.format).base):
-            yield from (for_layout(record, layout.name) for layout in in_memory if layout.base == base)
+def with_lent_tiles(records: Mapping[Task, Record], formats: Collection[str]) -> dict[Task, Record]:
+    """A layout in memory that was never tuned takes the panels of another interleaved form of its weights."""
+    in_memory = [tensor_type(name) for name in formats if name and name not in FORMATS]
+    lent = [
+        for_layout(record, layout.name)
+        for task, record in records.items()
+        for layout in in_memory
+        if task.kind == MATMUL and tensor_type(task.format).base == layout.base
+    ]
+    return {record.task: record for record in lent if record.settings} | dict(records)
 
 
 def settings_from(
@@ -143,7 +147,9 @@ def settings_from(
 ) -> TileSettings:
     """A build's settings for one target: the tuned ones, and the hardware that the others follow."""
     chosen = nearest(records, target, threads)
-    chosen = {record.task: record for record in _lent_to_layouts(chosen.values(), formats)} | chosen
+    layouts = [chosen[task].tuned.layout for task in chosen if task.kind == MATMUL and task.format in formats]
+    formats = [*formats, *layouts]
+    chosen = with_lent_tiles(chosen, formats)
     attention = chosen.get(Task(ATTENTION))
     matmul = {
         (task.format, task.shape_class): chosen[task].tuned

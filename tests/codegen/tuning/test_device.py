@@ -11,14 +11,20 @@ import sys
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from rowloom.codegen.library.contents import Contents
 from rowloom.codegen.library.cpu import this_cpu
 from rowloom.codegen.library.glue import render
 from rowloom.codegen.library.records import store
+from rowloom.codegen.library.records.record import Task, ThreadCounts
 from rowloom.codegen.tuning.device import Device
 from rowloom.codegen.tuning.jobs import AttentionJob, Heads, MatmulJob, Matrix
+from rowloom.codegen.tuning.steps import ModelFile
+from rowloom.codegen.tuning.subjects import GENERATION, PROMPT
+from rowloom.codegen.tuning.trials import Trials
+from rowloom.runtime import Kernels, Tensor
 from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.tiles.settings import SHAPE_CLASSES, AttentionTiles, MatmulTiles, TileSettings
 from rowloom.schedules.tiles.space import attention_space, matmul_space
@@ -52,7 +58,7 @@ def faulty(device, folder, fault):
 
 
 @pytest.mark.parametrize("format", ["Q6_0_R4", "Q4_K", "Q4_0_R8", "BF16_R16"])
-def test_any_tiles_of_the_space_are_right(device, format, native_build):
+def test_any_tiles_of_the_space_are_right(device, format):
     generator = random.Random(format)
     for _ in range(2):
         tiles, attention = (
@@ -73,7 +79,7 @@ def test_any_tiles_of_the_space_are_right(device, format, native_build):
             AttentionJob(Heads(6, 2, 64), 300, 37, 3),
             AttentionJob(Heads(6, 2, 64), 300, 1, 3),
         ]:
-            assert device.ask("is_right", library, job, native_build), (tiles, attention, job)
+            assert device.ask("is_right", library, job), (tiles, attention, job)
 
 
 def free_port():
@@ -97,18 +103,18 @@ def server(tmp_path):
 
 
 @pytest.mark.parametrize("remote", [False, True])
-def test_a_crash_a_hang_or_a_wrong_result_costs_one_candidate(remote, native_build, tmp_path, request):
+def test_a_crash_a_hang_or_a_wrong_result_costs_one_candidate(remote, tmp_path, request):
     with contextlib.closing(
         Device(request.getfixturevalue("server") if remote else None, tmp_path)
     ) as device:
         assert device.cpu == this_cpu()
         good = candidate(device)
-        assert device.ask("is_right", good, JOB, native_build)
-        assert not device.ask("is_right", faulty(device, tmp_path, "idle"), JOB, native_build)
+        assert device.ask("is_right", good, JOB)
+        assert not device.ask("is_right", faulty(device, tmp_path, "idle"), JOB)
         for fault in ("crash", "hang"):
             with pytest.raises(ChildProcessError, match="crashed or hung"):
                 device.ask("seconds", faulty(device, tmp_path, fault), JOB)
-        assert device.ask("is_right", good, replace(JOB, tokens=40), native_build)
+        assert device.ask("is_right", good, replace(JOB, tokens=40))
 
 
 def until_a_record(command):
@@ -128,14 +134,37 @@ def test_killed_and_simultaneous_tuners_leave_whole_records(server, home, tmp_pa
     second.send_signal(signal.SIGINT)
     first.kill()
     assert (first.wait(), second.wait()) == (-signal.SIGKILL, 130)
-    (kept,) = store.stored_records(this_cpu())
+    kept = store.stored_records(this_cpu())
 
-    remote = until_a_record([*command, "--rpc", server, "-t", str(kept.threads)])
+    remote = until_a_record([*command, "--rpc", server, "-t", str(kept[0].threads)])
     remote.send_signal(signal.SIGINT)
     assert remote.wait() == 130 and b"Traceback" not in remote.stderr.read()
-    assert [
-        json.loads(path.read_bytes())["task"]["format"] for path in home.glob("data/tuning/*/*.json")
-    ] == [f"F32_W{NATIVE.memory_rows}"]
+    stored = store.stored_records(this_cpu())
+    assert len(stored) == len(list(home.glob("data/tuning/*/*"))) and {r.task for r in stored} >= {
+        kept[0].task
+    }
+
+
+def test_a_short_budget_ends_with_a_record_and_says_what_is_left(tmp_path):
+    command = [*CODEGEN, "tune", "-m", write_model(tmp_path / "model.gguf"), "--budget", "5"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert f"matmul F32_W{NATIVE.memory_rows} short" in done.stdout and "left to search" in done.stderr
+
+
+def test_whole_steps_run_on_a_candidates_layout_and_threads(device, tmp_path):
+    model = ModelFile(write_model(tmp_path / "model.gguf"), ("F32",), 1, 1)
+    trials = Trials(device, NATIVE, 2)
+    layout = replace(trials.untuned(Task("matmul", "F32", "short")), settings={"layout": "F32"})
+    threads = replace(trials.untuned(Task("threads", "F32", "128")), settings={"generation": 1})
+    for steps in (PROMPT, GENERATION):
+        timer = trials.step_timer(model, [layout, threads], steps)
+        assert timer() > 0
+    setup = timer.args[1]
+    assert (
+        Kernels.load(setup.kernels).fastest_layout(Tensor(np.zeros(4096, np.uint8), "F32", 32, 32)).name
+        == "F32"
+    )
+    assert setup.threads == ThreadCounts(prompt=2, generation=1) and not store.stored_records(this_cpu())
 
 
 def test_the_chart_is_drawn(codegen, tmp_path):

@@ -27,9 +27,12 @@ def read_changed(folder, format="Q8_0_R8", **settings):
 
 def test_version_1_keeps_what_still_means_something(tmp_path):
     matmul, attention, threads = records = read_records(EXPORT)
-    kept = ("tile_tokens", "tile_vectors", "unroll", "panel_columns", "token_block", "keep_layout")
+    kept = ("tile_tokens", "tile_vectors", "unroll", "panel_columns", "token_block")
     assert matmul.settings.items() >= {name: MATMUL["settings"][name] for name in kept}.items()
-    assert not matmul.settings.keys() & {"panel_from", "prefetch_bytes"} and "variant" in matmul.searched
+    assert (
+        not matmul.settings.keys() & {"panel_from", "prefetch_bytes", "layout"}
+        and "variant" in matmul.searched
+    )
     assert (str(matmul.task), matmul.speeds["prompt"].after) == ("matmul Q8_0_R8 short", 345.3)
     assert attention.settings == ATTENTION["settings"]
     assert threads.tuned == ThreadCounts(prompt=2, generation=1)
@@ -40,6 +43,7 @@ def test_version_1_keeps_what_still_means_something(tmp_path):
 def test_renamed_settings_keep_their_values(tmp_path):
     assert read_changed(tmp_path, "Q6_0_R4", pairs=2).tuned.winograd_steps == 2
     assert read_changed(tmp_path, "Q4_0_R8", rounded=True).settings["requantized"] is True
+    assert read_changed(tmp_path, "Q8_0", keep_layout=True).tuned.layout == "Q8_0"
 
 
 def test_an_outdated_value_gives_way_to_the_default_but_a_damaged_one_is_refused(tmp_path, monkeypatch):

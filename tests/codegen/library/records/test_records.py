@@ -55,20 +55,24 @@ def test_builds_use_records_unasked_for_their_shape_class_only():
     }
 
 
-def test_the_library_follows_each_shape_class():
-    put(record("Q8_0", "long", settings={"keep_layout": True}), "layout.json")
+@pytest.mark.parametrize("chosen", ["Q8_0", "Q8_0_R8", "Q8_0_W8", "Q8_0_W16"])
+def test_the_library_follows_each_shape_class(chosen):
+    put(record("Q8_0", "long", settings={"layout": chosen}), "layout.json")
     put(record(settings=TUNED))
     kernels, generator = Kernels.load(build("native", "Q8_0")), np.random.default_rng(0)
-    for cols, layout in ((2016, LAYOUT), (2048, "Q8_0")):
+    for cols, layout in ((2016, LAYOUT), (2048, chosen)):
         w = Tensor(random_weights(FORMATS["Q8_0"], 32, cols, generator), "Q8_0", 32, cols)
         assert kernels.fastest_layout(w).name == layout
         x = generator.standard_normal((150, cols), np.float32)
-        assert_product(kernels.matmul(kernels.repack(w, "Q8_0_R8"), x, 2), x, kernels.dequantize(w), "Q8_0")
+        for name, tokens in (("Q8_0_R8", x), (layout, x), (layout, x[:5])):
+            y = kernels.matmul(kernels.repack(w, name), tokens, 2)
+            assert_product(y, tokens, kernels.dequantize(w), "Q8_0")
 
 
-def test_a_layout_in_memory_takes_its_twins_tiles_until_it_has_its_own():
-    put(record(settings=TUNED))
-    assert built()["matmul"][LAYOUT]["short"].items() >= TUNED.items()
+def test_a_layout_in_memory_takes_its_twins_panels_until_it_has_its_own():
+    default = built()["matmul"][LAYOUT]["short"]
+    put(record(settings=TUNED | {"prefetch_bytes": 1024}))
+    assert built()["matmul"][LAYOUT]["short"] == default | TUNED
     put(record(LAYOUT, settings={"token_block": 32}), "own.json")
     assert built()["matmul"][LAYOUT]["short"]["token_block"] == 32
 
@@ -101,9 +105,10 @@ BAD = {
     "tile_vectors cannot be 5": record(settings={"tile_vectors": 5}),
     "tile_tokens cannot be True": record(settings={"tile_tokens": True}),
     "requantized cannot be True": record(settings={"requantized": True}),  # it would break the accuracy rule
-    "Expected `int | bool`|got `str`": record(settings={"unroll": "1}; evil(); {"}),
+    "layout cannot be 'Q4_0_W8'": record(settings={"layout": "Q4_0_W8"}),
+    "unroll cannot be '1}": record(settings={"unroll": "1}; evil(); {"}),
     "'extra' is unknown": record(settings={"extra": 1}),
-    "no kernel": record(task={"kind": "matmul", "format": "../../x", "shape_class": "long"}),
+    "no task": record(task={"kind": "matmul", "format": "../../x", "shape_class": "long"}),
     "no target": record(target=NATIVE) | {"target": "../x"},
     "out of range": record(threads=0),
 }
