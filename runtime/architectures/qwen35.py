@@ -38,7 +38,11 @@ def describe(net: Network, feed_forward: FeedForward = Layer.feed_forward) -> Va
 
     # The last blocks predict further tokens. Some files count them and leave out their tensors.
     for layer in net.layers()[depth:]:
-        if net.wants_head and layer.index == depth and layer.has("nextn.eh_proj"):
+        is_head = layer.index == depth and layer.has("nextn.eh_proj")
+        if is_head:
+            # The head needs this. Without it, the last layer would take other kernels and give other bits.
+            net.graph.for_every_token.add(x.buffer)
+        if is_head and net.wants_head:
             net.add_prediction_head(layer, embedded, hidden, partial(block, layer))
         else:
             net.weights.ignore_all(layer.prefix)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rowloom.runtime.errors import RowloomError
 from rowloom.runtime.native.abi import Weights
 
 _C_TYPES: dict[str, Any] = {
@@ -47,6 +48,8 @@ class Operators:
             self.structures[name] = type(name, (ctypes.Structure,), {"_fields_": members})
 
     def __getitem__(self, name: str) -> Declaration:
+        if name not in self._declarations:
+            raise RowloomError(f"the kernels have no operator {name!r}, only {', '.join(self._declarations)}")
         return self._declarations[name]
 
     def rows(self, data: int, stride: int, width: int, groups: int = 1, group_stride: int = 0) -> Any:

@@ -107,7 +107,7 @@ def _joined(first: Node, second: Node) -> dict[str, object]:
 
 def _mark_outputs_only(graph: Graph, nodes: Sequence[Node]) -> None:
     """An operation must compute every token only if some layer's memory depends on its result."""
-    for_every_token: set[Buffer] = set()
+    for_every_token = set(graph.for_every_token)
     for node in reversed(nodes):
         declaration = graph.operators[node.operator]
         node.outputs_only = not declaration.every_token and node.results[0].buffer not in for_every_token

@@ -107,6 +107,7 @@ class Graph:
     operators: Operators
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)  # which Python fills before each step
+    for_every_token: set[Buffer] = field(default_factory=set)  # computed even for tokens that get no logits
     position_tables: dict[PositionTable, Value] = field(default_factory=dict)
     memories: dict[Hashable, Callable[[], LayerMemory]] = field(default_factory=dict)
     kv_layouts: dict[int, KvLayout] = field(default_factory=dict)  # by sliding window
@@ -156,15 +157,14 @@ def apply(operator: str, x: Value, *others: Value | float, width: int | None = N
     graph, declaration = x.graph, x.graph.operators[operator]
     width = width or x.width
     names = [name for name in declaration.fields if declaration.role(name) != "output"]
+    if len(names) != 1 + len(others):
+        raise TypeError(f"{operator} takes {', '.join(names)}, but got {1 + len(others)} arguments")
     inputs, settings = {}, {}
     for name, argument in zip(names, (x, *others), strict=True):
         if not isinstance(argument, Value):
             settings[name] = argument
-        elif (
-            declaration.role(name) == "table"
-            and argument.groups in (1, x.groups)
-            or argument.width == width
-            and argument.groups in (1, x.groups)
+        elif argument.groups in (1, x.groups) and (
+            argument.width == width or declaration.role(name) == "table"
         ):
             inputs[name] = argument
         elif argument.size == x.groups * width:

@@ -67,7 +67,7 @@ def _patterns(place: Bits) -> NDArray[np.int64]:
     always_zero = sum(1 << position for position, bit in enumerate(place.bits) if not bit)
     patterns = patterns[patterns & always_zero == 0]
     is_signed = place.is_signed and not place.table
-    return np.where(is_signed & (patterns >= count // 2), patterns - count, patterns)
+    return np.asarray(np.where(is_signed & (patterns >= count // 2), patterns - count, patterns), np.int64)
 
 
 def _numbers(place: Bits, stored: NDArray[np.int64]) -> NDArray[np.float64]:

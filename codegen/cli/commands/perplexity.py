@@ -33,11 +33,11 @@ def perplexity(
     scores, reference = method.Scores(), None
     with ExitStack() as stack:
         model = stack.enter_context(model_options.load(context))
-        pieces = method.split_into_chunks(model, text, chunks if chunks > 0 else None)
+        token_chunks = method.split_into_chunks(model, text, chunks if chunks > 0 else None)
         if reference_spec is not None:
             reference = stack.enter_context(model_options.load(context, reference_spec))
             method.check_comparable(model, reference)
-        for chunk in track(pieces, f"Evaluating {len(pieces)} chunks of {model.context} tokens"):
+        for chunk in track(token_chunks, f"Evaluating {len(token_chunks)} chunks of {model.context} tokens"):
             method.score_chunk(chunk, model, reference, scores)
 
     surprise, error = method.mean_and_error(scores.surprise)

@@ -83,6 +83,13 @@ def test_it_drafts_by_default_and_changes_no_text(kernels, tmp_path, monkeypatch
         np.testing.assert_array_equal(drafted.logits(TOKENS), plain.logits(TOKENS))
 
 
+@pytest.mark.parametrize("case", DEPTHS)
+def test_loading_it_changes_no_bit_of_a_prompts_logits(case, kernels, tmp_path):
+    path = write_model(tmp_path / "model.gguf", case, with_head(case))
+    with Model.load(path, kernels, draft=None) as plain, Model.load(path, kernels) as drafted:
+        np.testing.assert_array_equal(drafted.evaluate(TOKENS), plain.evaluate(TOKENS))
+
+
 def test_a_file_may_count_a_head_that_it_lacks(kernels, tmp_path):
     counted = {f"qwen35.{key}": value for key, value in with_head("qwen35").items()}
     with (

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from rowloom.runtime import Tensor
+from rowloom.runtime import RowloomError, Tensor
 from rowloom.runtime.gguf.file import GgufFile
 from rowloom.runtime.model.engine import Engine
 from rowloom.runtime.native.operators import Operators
@@ -91,6 +91,14 @@ def nodes_of(kernels, tmp_path):
             return Engine(file, WeightStore(file, kernels, False), kernels, None, 8).plan.nodes
 
     return nodes
+
+
+def test_a_misspelt_operator_or_a_missing_argument_is_named(kernels):
+    x = Graph(kernels.library, Operators(kernels.manifest)).input(WIDTH)
+    with pytest.raises(RowloomError, match="no operator 'softcap', only .*soft_cap"):
+        apply("softcap", x, 30.0)
+    with pytest.raises(TypeError, match="soft_cap takes x, cap"):
+        apply("soft_cap", x)
 
 
 def test_a_llama_layer_is_five_operations(nodes_of):
