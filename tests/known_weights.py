@@ -65,11 +65,14 @@ def from_vectors(format, folder):
         yield Known(data, values, tolerance)
 
 
+def peers_dequantizer(source, format):
+    function = getattr(_ggml(source), f"dequantize_row_{format.lower()}", None)
+    return function or pytest.skip(f"this {source} has no {format}")
+
+
 def from_peer(source, format, rows, cols):
     """Each row of bytes through the peer's own dequantiser."""
-    dequantize = getattr(_ggml(source), f"dequantize_row_{format.lower()}", None)
-    if not dequantize:
-        pytest.skip(f"this {source} has no {format}")
+    dequantize = peers_dequantizer(source, format)
     values, scales = np.empty((len(rows), cols), np.float32), np.float32(1)
     if format == "IQ1_BN":  # this one takes a row's blocks, and leaves its scale to the caller
         rows, scales = rows[:, 2:].copy(), rows[:, :2].copy().view(np.float16)

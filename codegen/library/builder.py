@@ -26,6 +26,7 @@ from rowloom.codegen.system import cache
 from rowloom.codegen.system.home import cache_dir
 from rowloom.codegen.system.progress import bar
 from rowloom.runtime.errors import RowloomError
+from rowloom.runtime.gguf.tensor_types import STORED_TYPES
 from rowloom.runtime.native.abi import ABI_VERSION
 from rowloom.runtime.native.loader import checksum, host_platform_name
 from rowloom.runtime.native.version import generator_version
@@ -157,7 +158,8 @@ def _link_all(contents: Sequence[Contents], kernels: list[Path], extras: Extras,
         made.append(archive(platform, objects, "rowloom", work, EXPORTS))
         libraries.append(("static", "STATIC", made[-1].name))
     for adapter in extras.adapters:
-        own = compile_c(platform, [path for path in render(adapter.templates, work) if path.suffix == ".c"])
+        sources = render(adapter.templates, work, types=STORED_TYPES)
+        own = compile_c(platform, [path for path in sources if path.suffix == ".c"])
         # The host keeps pointers into an adapter, so it must never be unloaded.
         made.append(
             link(platform, [*objects, *own], adapter.library, work, adapter.exports, ["-z", "nodelete"])

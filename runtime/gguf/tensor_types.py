@@ -22,6 +22,8 @@ class TensorType:
     base: str | None = None  # the type that repacks to this one and back without loss
     mainline: bool = False  # mainline llama.cpp knows it by this id and size
     definition: str | None = None  # of a user's format: the fingerprint of what its bytes mean
+    # ik_llama.cpp's products, unlike its dequantiser, enlarge some types' weights. So do our models.
+    product_gain: float = 1
 
     @property
     def family(self) -> str:
@@ -93,8 +95,8 @@ STORED_TYPES = (
     TensorType("IQ4_KSS", 146, 148, 256, 128, header_bytes=4),
     TensorType("Q8_KV", 151, 149, 32, 32, header_bytes=8),
     TensorType("IQ5_KS", 152, 150, 256, 168, header_bytes=4),
-    TensorType("IQ2_KT", 153, 151, 256, 68, header_bytes=4),
-    TensorType("IQ3_KT", 154, 152, 256, 100, header_bytes=4),
+    TensorType("IQ2_KT", 153, 151, 256, 68, header_bytes=4, product_gain=1.05),
+    TensorType("IQ3_KT", 154, 152, 256, 100, header_bytes=4, product_gain=1.01),
     TensorType("IQ4_KT", 155, 153, 256, 128, header_bytes=4),
     TensorType("IQ3_KS", 156, 154, 256, 102, header_bytes=2),
     TensorType("IQ2_KL", 157, 155, 256, 86, header_bytes=2),

@@ -92,7 +92,7 @@ class Layer(Scope):
         bias = None
         if len(rows) == 1 and self.has(name, "bias"):
             bias = self.array(name, rows[0], experts, suffix="bias")
-        scales = self.tensor_scales(name, experts, bias)
+        scales = self.tensor_scales(name, matrices[0].type, experts, bias)
         settings = {"experts": experts, "count": 1, "bias": [bias], "expert_stride": [stride]}
         products = [
             self.graph.call("project", ids.width * w.rows, x=x, ids=ids, w=[w], **settings) for w in matrices

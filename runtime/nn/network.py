@@ -52,7 +52,9 @@ class Network(Scope):
         return [Layer(self, index) for index in range(self.sizes.layers)]
 
     def logits(self, x: Value) -> Value:
-        return self.multiply(self._tied, x) if self._tied else self.linear("output", x, self.vocabulary)
+        if self._tied:
+            return self.multiply(self._tied, x) * self._tied.type.product_gain
+        return self.linear("output", x, self.vocabulary)
 
     def add_prediction_head(
         self, layer: Layer, embedded: Value, hidden: Value, block: Callable[[Value], Value]

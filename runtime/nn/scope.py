@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowloom.runtime.gguf.tensor import Tensor
+from rowloom.runtime.gguf.tensor_types import TensorType
 from rowloom.runtime.nn.graph import Graph, Value, apply
 from rowloom.runtime.nn.hyperparameters import Hyperparameters
 from rowloom.runtime.nn.weights import WeightStore
@@ -47,7 +48,7 @@ class Scope:
         x = x.flat()
         matrices = self.weights.matrices(f"{self.prefix}{name}.weight", rows, x.width)
         bias = self.array(name, sum(rows), suffix="bias") if self.has(name, "bias") else None
-        scales = self.tensor_scales(name, 1, bias) if scaled else None
+        scales = self.tensor_scales(name, matrices[0].type, 1, bias) if scaled else None
         products = [
             self.multiply(matrix, x, None if bias is None else bias[sum(rows[:i]) :])
             for i, matrix in enumerate(matrices)
@@ -55,17 +56,19 @@ class Scope:
         return products if scales is None else [product * float(scales[0]) for product in products]
 
     def tensor_scales(
-        self, name: str, matrices: int, bias: NDArray[np.float32] | None
+        self, name: str, kind: TensorType, matrices: int, bias: NDArray[np.float32] | None
     ) -> NDArray[np.float32] | None:
-        """The factor that NVFP4 files give each matrix of a tensor, if there is one.
+        """A factor for each matrix of a tensor, if its type has one or the file does, as for NVFP4.
 
         The caller applies it to a product that already has its `bias`, which is therefore divided by it here.
         """
         # That one is for hardware that rounds activations to four bits too.
         self.weights.ignore(f"{self.prefix}{name}.input_scale")
-        if not self.has(name, "scale"):
+        scales = np.full(matrices, kind.product_gain, np.float32)
+        if self.has(name, "scale"):
+            scales *= self.weights.vector(f"{self.prefix}{name}.scale", matrices, positive=bias is not None)
+        if (scales == 1).all():
             return None
-        scales = self.weights.vector(f"{self.prefix}{name}.scale", matrices, positive=bias is not None)
         if bias is not None:
             bias /= scales.repeat(bias.size // matrices)
         return scales

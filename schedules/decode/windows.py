@@ -93,7 +93,7 @@ def _row_step(format: Format, wanted: Container[int]) -> int:
                 *(format.locate(quantity, column, row).bits for row in (0, 1)), strict=True
             ):
                 if first and min(first) // 8 in wanted:
-                    return (min(second) - min(first)) // 8
+                    return int(min(second) - min(first)) // 8
     return 0
 
 

@@ -1,7 +1,11 @@
+import re
+
 import numpy as np
 
+from rowloom.codegen.loading import formats_in
 from rowloom.runtime import Tensor
-from tiny_models import write_model
+from rowloom.runtime.gguf.file import GgufFile
+from tiny_models import write_model, write_talking_model
 
 
 def test_info_names_the_target_and_the_formats(codegen, kernels):
@@ -37,3 +41,13 @@ def test_info_names_each_tensors_kernel(codegen, kernels, tmp_path):
     assert table["token_embd.weight"][2] == f"{target} look-up, F32"
     assert table["blk.0.ssm_conv1d.weight"][2] == f"{target} convolution"
     assert table["extra.weight"][2] == "none"
+
+
+def test_types_without_kernels_stop_only_what_must_read_them(codegen, tmp_path):
+    tensors = {"blk.0.attn_q.weight": (77, (128, 128), bytes(999)), "extra.weight": (26, (2, 2), bytes(16))}
+    path = write_talking_model(tmp_path / "model.gguf", tensors)
+    assert re.search(r"attn_q.weight .* unknown type 77 +\| none", codegen("info", "-m", path))
+    assert formats_in(GgufFile.open(path)) == ["F32"]
+    assert "'blk.0.attn_q.weight' is unknown type 77" in codegen("run", "-m", path, "-p", "hi", status=1)
+    assert "unknown type 77" in codegen("repack", path, tmp_path / "out.gguf", status=1)
+    assert not (tmp_path / "out.gguf").exists()

@@ -240,3 +240,11 @@ def test_a_named_function_reaches_a_process_that_cannot_import_its_module():
     (sent,) = user_formats(define([format]))
     program = "import pickle, sys; print(len(pickle.load(sys.stdin.buffer).locate('q', 5).bits))"
     assert subprocess.check_output([sys.executable, "-P", "-c", program], input=sent.pickled) == b"3\n"
+
+
+def test_listings_show_the_definition_and_the_vector_code():
+    listings = build("generic", [format_of(EXAMPLE)], emit=True) / "kernels"
+    defined, decoder = (listings / "decode_Q3_0_generic.tir").read_text().split("# decode, as scheduled")
+    assert "bits_of_q" in defined and "v_column // 32 * 14" in defined and "generic" not in defined
+    assert "T.Shuffle" in decoder
+    assert "T.Shuffle" in (listings / "repack_Q3_0_Q3_0_W8_generic.tir").read_text()
