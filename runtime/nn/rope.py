@@ -58,6 +58,8 @@ def scaled_rope(sizes: Hyperparameters, weights: WeightStore, pairing: Pairing) 
     ramp, yarn_magnitude = _yarn_ramp(sizes, pairs), _yarn_magnitude(sizes, factor)
     if scaling == "yarn":
         interpolated, magnitude = ramp, magnitude * yarn_magnitude
+    else:
+        sizes.ignore("rope.scaling.yarn_ext_factor")  # files without YaRN may have 0 there
     frequencies = plain.frequencies * (1 - interpolated + interpolated / factor)
 
     def divided(name: str) -> NDArray[np.float64]:

@@ -232,6 +232,7 @@ def test_features_that_are_turned_off_are_accepted(model, kernels, tmp_path):
         "attention.causal": True,
         "attention.sliding_window": CONTEXT,
         "logit_scale": 1.0,
+        "rope.scaling.yarn_ext_factor": 0.0,
     }
     with Model.load(write_model(tmp_path / "off.gguf", changes=off), kernels) as other:
         assert np.array_equal(other.logits(TOKENS), model.logits(TOKENS))
