@@ -45,13 +45,8 @@ class Search:
     def __init__(
         self, tile: Tile, structure: Structure, x: Values, importance: Formula, guided: bool
     ) -> None:
-        self.tile, self.structure, self.x, self.importance, self.guided = (
-            tile,
-            structure,
-            x,
-            importance,
-            guided,
-        )
+        self.tile, self.structure = tile, structure
+        self.x, self.importance, self.guided = x, importance, guided
         self.rounding = Rounding(tile.target.primitives)
         self.factors = Factors(tile, structure)
         self.stored = self.factors.stored
