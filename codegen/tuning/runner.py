@@ -31,6 +31,7 @@ class Runner:
         self.workspace, self.turn = self._empty(1), 0
         self.cold_bytes = min(max(8 * cache_bytes, 64 << 20), 1 << 29)
         self.repeats: dict[Job, int] = {}
+        self.warm: set[tuple[Path, Job]] = set()
 
     def loads(self, library: Path) -> bool:
         try:
@@ -56,6 +57,9 @@ class Runner:
         if job not in self.repeats:
             wanted = 1 + int(SAMPLE_SECONDS / min(self._run(library, job, 1) for _ in range(2)))
             self.repeats[job] = min(wanted, MOST_LAYERS) if isinstance(job, AttentionJob) else wanted
+        if (library, job) not in self.warm:  # a first run pays for mapping the code
+            self.warm.add((library, job))
+            self._run(library, job, 1)
         return self._run(library, job, self.repeats[job])
 
     def is_right(self, library: Path, job: Job) -> bool:
