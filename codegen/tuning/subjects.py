@@ -70,8 +70,6 @@ class MatmulSubject(Subject):
         format = FORMATS[task.format]
         unrolled = tuple(n for n in GENERATION if n in unrolled_token_counts(target, format))
         looped = tuple(n for n in GENERATION if n not in unrolled)
-        widths = space.matmul_space(target, format)["panel_columns"]
-        widths = [n for n in widths if 512 <= n < 2 * max(shape.cols for shape in shapes)]
         streams, alone, most = partial(space.stream_counts, target, format), [(1,)], [(FEW_TOKENS,)]
         self.knobs = [
             Knob("batch_streams", partial(streams, "batch_streams"), looped, most),
@@ -82,7 +80,6 @@ class MatmulSubject(Subject):
             ),
             Knob("prefetch_bytes", partial(space.nearby_distances, "prefetch_bytes"), unrolled, alone),
             Knob("tile", partial(space.register_tiles, target, format), PROMPT, [SHORT_PROMPT]),
-            Knob("panel_columns", _each("panel_columns", widths), PROMPT, [SHORT_PROMPT]),
         ]
 
     def jobs(self, settings: MatmulTiles, tokens: int) -> list[tuple[float, MatmulJob]]:
@@ -135,11 +132,7 @@ class AttentionSubject(Subject):
 
     def __init__(self, heads: Heads, cost: float, target: Target, threads: int) -> None:
         self.task, self.heads, self.cost, self.threads = Task(ATTENTION), heads, cost, threads
-        groups = space.attention_space(target)["attention_tiles"][3:]
-        self.knobs = [
-            Knob("tile", partial(space.attention_register_tiles, target), PROMPT, [GENERATION]),
-            Knob("attention_tiles", _each("attention_tiles", groups), PROMPT, [GENERATION]),
-        ]
+        self.knobs = [Knob("tile", partial(space.attention_register_tiles, target), PROMPT, [GENERATION])]
 
     def jobs(self, settings: Settings, tokens: int) -> list[tuple[float, AttentionJob]]:
         return [(1, AttentionJob(self.heads, ATTENTION_DEPTH, tokens, self.threads))]

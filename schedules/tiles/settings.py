@@ -114,8 +114,12 @@ def default_streams(target: Target, format: Format) -> tuple[int, int]:
     """`streams` and `batch_streams`. Vectors share the loads of activations, but each takes registers."""
     if format.rows < min(target.lanes, 8):  # shuffling rows into a vector takes registers too
         return 1, 1
-    single = {16: 1, 8: 2, 4: 4}[target.lanes] * (1 if format.scheme.code or target.lanes == 4 else 2)
-    batch = 2 if target.registers == 32 or not format.scheme.code else 1
+    if not format.scheme.code:
+        single, batch = {16: 2, 8: 4, 4: 4}[target.lanes], 2
+    else:
+        # On x86 one vector is faster for one token. With 16 registers, the loop holds two only of short runs.
+        single = 4 if target.lanes == 4 else 1
+        batch = 2 if target.registers == 32 or (target.lanes == 8 and format.scale_run <= 16) else 1
     vectors = target.row_tile(format.rows) // target.lanes
     return max(1, single // vectors), max(1, batch // vectors)
 

@@ -27,7 +27,7 @@ TARGET = TARGETS["avx512bf16"]
 CPU = Cpu("Made up", TARGET.features, (32768, 1 << 20, 1 << 25))
 MODEL = ModelFile("model.gguf", ("Q6_0_R4",), 1, 1)
 UNROLLED, LOOPED = {"streams": 2, "prefetch_bytes": 4096}, {"batch_streams": 1, "batch_prefetch_bytes": 24576}
-PANELS = {"winograd_steps": 2, "panel_columns": 1024}
+PANELS = {"winograd_steps": 2}
 BEST = UNROLLED | LOOPED | PANELS
 
 
@@ -152,7 +152,7 @@ def test_an_interrupt_keeps_what_was_finished_and_the_next_run_resumes():
 
 def test_it_recovers_from_poor_tiles():
     searched(MadeUpDevice())
-    poor = {"winograd_steps": 0, "tile_tokens": 1, "panel_columns": 128, "streams": 4, "prefetch_bytes": 1024}
+    poor = {"winograd_steps": 0, "tile_tokens": 1, "streams": 4, "prefetch_bytes": 1024}
     store.save(replace(saved(), settings=poor, searched=()))
     searched(MadeUpDevice())
     assert has(saved(), BEST)
