@@ -1,7 +1,7 @@
 """Importance matrices: for each weight tensor, the mean square of the activations that meet each column."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,7 +73,7 @@ class ImportanceMatrix:
     def metadata(self) -> Metadata:
         keys: Metadata = {"file": self.path.name, "entries_count": np.uint32(len(self.entries))}
         if self.dataset:
-            keys["dataset"] = self.dataset
+            keys["dataset"] = PureWindowsPath(self.dataset).name  # no folders, whichever slash they have
         if self.chunks:
             keys["chunks_count"] = np.uint32(self.chunks)
         return {f"quantize.imatrix.{key}": value for key, value in keys.items()}

@@ -44,3 +44,9 @@ def test_the_trailer_is_optional_and_nothing_else_is(tmp_path):
 def test_refuses_values_that_do_not_fit(tmp_path, sums, cause):
     with pytest.raises(RowloomError, match=cause):
         read(tmp_path, dat(sums)).importance(EXPERTS)
+
+
+@pytest.mark.parametrize("dataset", ["wiki.txt", "/home/me/wiki.txt", r"C:\Users\me\wiki.txt"])
+def test_a_model_does_not_tell_where_its_calibration_text_was(tmp_path, dataset):
+    matrix = ImportanceMatrix(tmp_path / "imatrix", {}, dataset=dataset)
+    assert matrix.metadata()["quantize.imatrix.dataset"] == "wiki.txt"
