@@ -169,6 +169,8 @@ MEMORY_ID_OFFSETS = {16: 1000, 8: 2000}
 def memory_type(kind: TensorType, rows: int) -> TensorType:
     """The type of one of our own layouts, which are made at load and never written to a file."""
     base = TYPES_BY_NAME[kind.family]
+    if base.block_bytes == 1:  # single bytes are gathered in words, so a row cannot end at just any column
+        base = replace(base, block_columns=32, block_bytes=32)
     return replace(
         base,
         name=f"{base.name}_W{rows}",
