@@ -191,7 +191,11 @@ ONES = np.ones(128, np.float32)
         ({"llama.attention.value_length": 16}, {}, "value_length = 16"),
         ({"llama.final_logit_softcapping": 30.0}, {}, "final_logit_softcapping"),
         ({"llama.rope.scaling.type": "dynamic"}, {}, "rope.scaling.type = 'dynamic'"),
-        ({"llama.rope.scaling.yarn_ext_factor": 0.5}, {}, "yarn_ext_factor"),
+        (
+            {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_ext_factor": 0.5},
+            {},
+            "yarn_ext_factor",
+        ),
         ({"llama.next_year": [1, 2]}, {}, "llama.next_year"),
         ({"prism.hadamard.version": 1}, {}, "prism.hadamard.version"),
         (
