@@ -59,9 +59,9 @@ def stream_counts(target: Target, format: Format, name: str, tiles: MatmulTiles)
     streams, distance = getattr(tiles, name), getattr(tiles, distance_name)
     for count in (streams // 2, streams * 2):
         if count in matmul_space(target, format)[name]:
-            for ahead in (distance, distance * streams // count):
-                if ahead in PREFETCH_DISTANCES:
-                    changes: dict[str, Any] = {name: count, distance_name: ahead}
+            for new_distance in (distance, distance * streams // count):
+                if new_distance in PREFETCH_DISTANCES:
+                    changes: dict[str, Any] = {name: count, distance_name: new_distance}
                     yield replace(tiles, **changes)
 
 
