@@ -14,6 +14,7 @@ from rowloom.codegen.cli.main import main
 from rowloom.codegen.library.cpu import Cpu, this_cpu
 from rowloom.codegen.system.home import cache_dir
 from rowloom.runtime import Kernels
+from rowloom.schedules.formats import FORMATS
 from rowloom.schedules.targets import TARGETS
 from rowloom.schedules.tiles.settings import Hardware
 
@@ -118,11 +119,16 @@ def library(remote, target):
     return remote(target, "F32")
 
 
+@pytest.fixture(params=FORMATS)
+def format(request, formats):
+    if formats and request.param not in formats.upper().split(","):
+        pytest.skip("left out by --formats")
+    return request.param
+
+
 @pytest.fixture
-def codegen(native_build, monkeypatch, capsys):
-    """Run a command on the shared library, and check its status. Gives stdout, or for a failure stderr."""
-    for module in ("loading", "cli.commands.info"):
-        monkeypatch.setattr(f"rowloom.codegen.{module}.build", lambda *arguments, **options: native_build)
+def command(capsys):
+    """Run a command, and check its status. Gives stdout, or for a failure stderr."""
 
     def run(*arguments, status=0):
         with pytest.raises(SystemExit) as ending:
@@ -132,3 +138,12 @@ def codegen(native_build, monkeypatch, capsys):
         return output.err if status else output.out
 
     return run
+
+
+@pytest.fixture
+def codegen(native_build, monkeypatch, command):
+    """`command`, on the shared library."""
+    for module in ("loading", "cli.commands.info"):
+        monkeypatch.setattr(f"rowloom.codegen.{module}.build", lambda *arguments, **options: native_build)
+
+    return command

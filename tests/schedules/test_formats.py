@@ -25,13 +25,6 @@ from rowloom.schedules.tiles.space import matmul_space
 DIGESTS = json.loads(Path(__file__).with_name("format_digests.json").read_bytes())
 
 
-@pytest.fixture(params=FORMATS)
-def format(request, formats):
-    if formats and request.param not in formats.upper().split(","):
-        pytest.skip("left out by --formats")
-    return request.param
-
-
 @pytest.fixture
 def library(remote, target, format):
     return remote(target)

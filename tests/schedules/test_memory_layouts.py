@@ -12,13 +12,6 @@ from rowloom.schedules.targets import TARGETS
 ROWS, COLS = 48, 768  # three groups of rows, so the last tile of a kernel that takes two is partial
 
 
-@pytest.fixture(params=FORMATS)
-def format(request, formats):
-    if formats and request.param not in formats.upper().split(","):
-        pytest.skip("left out by --formats")
-    return request.param
-
-
 @pytest.fixture
 def stored(remote, target, format):
     return RemoteWeights.random(remote(target), format, ROWS, COLS)

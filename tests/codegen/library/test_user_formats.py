@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from rowloom.codegen import build
-from rowloom.codegen.cli.main import main
 from rowloom.codegen.files.metadata import stored_metadata
 from rowloom.codegen.files.stream import TensorStream
 from rowloom.codegen.files.writer import write_gguf
@@ -40,18 +39,6 @@ def forget_afterwards():
 def forget_all():
     for name in FORMATS.keys() - BUILT_IN.keys():
         forget_format(name)
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as ending:
-            main([str(argument) for argument in arguments])
-        output = capsys.readouterr()
-        assert ending.value.code == status, output.err
-        return output.err if status else output.out
-
-    return run
 
 
 def example(*changes):
